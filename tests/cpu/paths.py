@@ -1,10 +1,10 @@
 """Names for the ways through the code generator that a plan took, so that tests can insist on them."""
 
-from atoll.devices.cpu.expressions import Recipe
 from atoll.devices.cpu.kernels.depthwise import Depthwise
 from atoll.devices.cpu.kernels.elementwise import Elementwise
 from atoll.devices.cpu.kernels.reduction import Reduction
 from atoll.devices.cpu.kernels.transform import Transform
+from atoll.devices.fusion.expressions import Recipe
 
 
 def paths_of(batches, target):

@@ -5,7 +5,7 @@ import pytest
 
 import atoll
 from atoll.compiler.specialise import specialise
-from atoll.devices.cpu.lowering.algebra import simplified
+from atoll.devices.fusion.lowering.algebra import simplified
 from tests.cpu.harness import RUNNABLE, Trial, assert_identical
 
 

@@ -10,9 +10,9 @@ from atoll.devices.cpu import machine
 from atoll.devices.cpu.driver import Driver
 from atoll.devices.cpu.kernels.depthwise import Depthwise
 from atoll.devices.cpu.kernels.dot import Dot
-from atoll.devices.cpu.language import F32, I8, I16, I32, U8
 from atoll.devices.cpu.processors import NEEDS
 from atoll.devices.cpu.targets import BASELINES, TARGETS
+from atoll.devices.fusion.language import F32, I8, I16, I32, U8
 from tests.cpu import assembly
 from tests.cpu.emulation import INSTRUCTIONS, PREFIX
 from tests.cpu.families import FAMILIES, Sample

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from atoll import system
 from atoll.devices.cpu import machine
-from atoll.devices.cpu.language import F32, I8, I16, I32, I64, U8
+from atoll.devices.fusion.language import F32, I8, I16, I32, I64, U8
 from atoll.operators.arithmetic import saturate
 from tests.cpu.harness import RUNNABLE, target_class
 

@@ -12,11 +12,12 @@ from atoll import system
 from atoll.devices.cpu import machine
 from atoll.devices.cpu.batches import Batch
 from atoll.devices.cpu.frames import Base
-from atoll.devices.cpu.kernels.kernel import Launch
-from atoll.devices.cpu.language import F32, I32, U8
-from atoll.devices.cpu.memory import ALIGNMENT, place_buffers
+from atoll.devices.cpu.memory import place_buffers
 from atoll.devices.cpu.targets import TARGETS
-from atoll.devices.cpu.views import View
+from atoll.devices.fusion.kernel import Launch
+from atoll.devices.fusion.language import F32, I32, U8
+from atoll.devices.fusion.memory import ALIGNMENT
+from atoll.devices.fusion.views import View
 from tests.cpu.harness import NATIVE
 
 

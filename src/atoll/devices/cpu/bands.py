@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from atoll.devices.cpu.batches import MOST_TASKS, Batch, cut, shifts_of
 from atoll.devices.cpu.costs import Costs
-from atoll.devices.cpu.kernels.kernel import Launch, ceiling
-from atoll.devices.cpu.views import Buffer, View
+from atoll.devices.fusion.kernel import Launch, ceiling
+from atoll.devices.fusion.views import Storage, View
 
 _SCRATCH_BYTES = (32 << 10, 160 << 10)  # Worth aiming for, to stay in the first and the second cache.
-Windows = dict[Buffer, tuple[int, int]]
+Windows = dict[Storage, tuple[int, int]]
 
 
 class Chain(NamedTuple):
@@ -61,7 +61,7 @@ def _windows(run: Sequence[Launch], chain: Chain, count: int) -> Windows | None:
     written = {launch.views[-1].buffer for launch in run}
     passed = written.intersection(view.buffer for launch in run for view in launch.views[:-1])
     windows: Windows = {}
-    spans: dict[Buffer, int] = {}
+    spans: dict[Storage, int] = {}
     for launch, (axis, size) in zip(run, chain.sizes(run, count), strict=True):
         for view in launch.views:
             if view.buffer in passed:
@@ -80,7 +80,7 @@ class _Choice(NamedTuple):
     cuts: list[list[tuple[int, int]]]  # From the outermost, each launch's axis and size.
 
 
-def banded(run: Sequence[Launch], chain: Chain, costs: Costs, uses: Counter[Buffer], work: float) -> Batch:
+def banded(run: Sequence[Launch], chain: Chain, costs: Costs, uses: Counter[Storage], work: float) -> Batch:
     """`uses` counts the views of each buffer in the whole program, and `work` is the run's cycles apart."""
     here = Counter(view.buffer for launch in run for view in launch.views)
     inner = {
@@ -97,7 +97,7 @@ def banded(run: Sequence[Launch], chain: Chain, costs: Costs, uses: Counter[Buff
 
 
 def _best(
-    run: Sequence[Launch], chain: Chain, costs: Costs, inner: set[Buffer], work: float, outer: int
+    run: Sequence[Launch], chain: Chain, costs: Costs, inner: set[Storage], work: float, outer: int
 ) -> _Choice:
     """The best size of band, for a run that is itself one of `outer` alike."""
     unit = _windows(run, chain, 1) or {}
@@ -124,7 +124,7 @@ def _best(
 
 
 def _in_scratch(pieces: Sequence[Launch], windows: Windows) -> list[Launch]:
-    scratch = {buffer: Buffer(high - low, local=True) for buffer, (low, high) in windows.items()}
+    scratch = {buffer: Storage(high - low, local=True) for buffer, (low, high) in windows.items()}
 
     def moved(view: View) -> View:
         if view.buffer not in scratch:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atoll.devices.cpu.kernels.kernel import Launch
+from atoll.devices.fusion.kernel import Launch
 
 MOST_TASKS = 4096  # Along one axis.
 

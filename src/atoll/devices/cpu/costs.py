@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from atoll.devices.cpu.batches import MOST_TASKS
-from atoll.devices.cpu.kernels.kernel import Launch, ceiling
 from atoll.devices.cpu.targets import Vectors
-from atoll.devices.cpu.views import Buffer, View
+from atoll.devices.fusion.kernel import Launch, ceiling
+from atoll.devices.fusion.views import Storage, View
 
 CYCLES_PER_SECOND = 4e9
 SLICE = 600_000  # Cycles between looks at the clock.
@@ -24,7 +24,7 @@ class Costs:
 
     def __init__(self, target: type[Vectors], threads: int) -> None:
         self.target, self.threads = target, threads
-        self.unshared: set[Buffer] = set()  # Written by the caller's thread alone, and so all in its cache.
+        self.unshared: set[Storage] = set()  # Written by the caller's thread alone, and so all in its cache.
         self._cycles: dict[Any, float] = {}
 
     def call(self, launch: Launch) -> float:
@@ -42,7 +42,7 @@ class Costs:
         least = ceiling(int(min(cycles / SLICE, MOST_TASKS)) + 1, self.threads)
         return [count * self.threads for count in {least, least + 1, least * 3 // 2, 2 * least, 4 * least}]
 
-    def held_by_caller(self, buffer: Buffer) -> bool:
+    def held_by_caller(self, buffer: Storage) -> bool:
         return self.threads > 1 and (buffer in self.unshared or buffer.base is not None)
 
     def crossing(self, view: View, axis: int | None) -> float:

@@ -15,8 +15,8 @@ from typing import Any
 from llvmlite import ir
 
 from atoll.devices.cpu.frames import ADDRESSES, LINE, Board, Call, Frame, Pool, Worker
-from atoll.devices.cpu.language import I32, I64, Pointer, Value
 from atoll.devices.cpu.targets import Vectors
+from atoll.devices.fusion.language import I32, I64, Pointer, Value
 from atoll.system import MONOTONIC_CLOCK
 
 # A share is one word, so that one atomic swap claims a task: begun | threads << 48 | end << 24 | next.

@@ -13,8 +13,8 @@ from llvmlite import ir
 from atoll.devices.cpu import machine
 from atoll.devices.cpu.driver import Driver, foreign, truth
 from atoll.devices.cpu.frames import ADDRESSES, Array, Base, Frame
-from atoll.devices.cpu.language import I32, I64, U8, Value
 from atoll.devices.cpu.targets import Vectors
+from atoll.devices.fusion.language import I32, I64, U8, Value
 
 # Words of a PyArrayObject, which are the same in NumPy 1 and 2, and bits of its flags.
 _TYPE, _DATA, _RANK, _SHAPE, _DESCRIPTOR, _FLAGS = 1, 2, 3, 4, 7, 8

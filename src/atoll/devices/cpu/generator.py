@@ -14,11 +14,11 @@ from atoll.devices.cpu.batches import Batch, loops_of
 from atoll.devices.cpu.costs import CYCLES_PER_SECOND, SLICE, Costs
 from atoll.devices.cpu.entry import driver_image
 from atoll.devices.cpu.frames import MAX_THREADS, Base, Board, Call
-from atoll.devices.cpu.kernels.kernel import Kernel, Launch, Layout, Operand
 from atoll.devices.cpu.lowering import lower
-from atoll.devices.cpu.memory import Memory, place_buffers
+from atoll.devices.cpu.memory import CpuMemory, place_buffers
 from atoll.devices.cpu.schedule import Scheduler
 from atoll.devices.cpu.targets import BASELINES, TARGETS, Vectors
+from atoll.devices.fusion.kernel import Kernel, Launch, Layout, Operand
 from atoll.devices.protocol import Artifact, Control, Options
 from atoll.errors import ModelError
 from atoll.graph import Graph
@@ -121,7 +121,7 @@ def _log_kernels(batches: Sequence[Batch], names: Iterator[str]) -> None:
             )
 
 
-def _tables(batches: Sequence[Batch], addresses: Sequence[int], memory: Memory) -> dict[str, np.ndarray]:
+def _tables(batches: Sequence[Batch], addresses: Sequence[int], memory: CpuMemory) -> dict[str, np.ndarray]:
     """The calls, where each task starts among them, each stage's first task, and where it may jump."""
     calls, tasks, stages = [np.zeros(1, np.int64)], list[int](), list[int]()
     words, label, open_cycles = 1, 0, float(SLICE)

@@ -1,53 +1,29 @@
-"""Giving every buffer a place: in the weights, in the workspace's arena, or in a thread's scratch."""
+"""The arena that suits a number of threads, and how calls name places in memory."""
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 
 from atoll.devices.cpu.batches import Batch, loops_of
 from atoll.devices.cpu.frames import Base
-from atoll.devices.cpu.views import Buffer, View
+from atoll.devices.fusion.memory import Arena, Memory
+from atoll.devices.fusion.views import View
 
-ALIGNMENT = 64  # Also the slack after each kind of memory, since a dot product may read on to a whole group.
 _SPARE_BYTES = 3 << 20
 
 
-def _rounded(nbytes: int, unit: int = ALIGNMENT) -> int:
-    return -(-nbytes // unit) * unit
+class CpuMemory(Memory):
+    def __init__(self, batches: Sequence[Batch], arena: Arena, reuse: bool) -> None:
+        super().__init__([batch.launches for batch in batches], arena, reuse, loops_of(batches))
+
+    def operand(self, view: View) -> int:
+        """The word by which a call names a view's first element."""
+        buffer = view.buffer
+        base = buffer.base if buffer.base is not None else Base.ARENA if buffer.data is None else Base.WEIGHTS
+        return self.offset(view) << Base.BITS | base
 
 
-class _Arena:
-    def __init__(self) -> None:
-        self.size = 0
-        self._gaps: list[tuple[int, int]] = []  # Start and end, in order.
-
-    def take(self, nbytes: int) -> int:
-        fitting = [(end - start, start, end) for start, end in self._gaps if end - start >= nbytes]
-        if fitting:
-            _, start, end = min(fitting)
-            self._gaps.remove((start, end))
-            self.give(start + nbytes, end - start - nbytes)
-            return start
-        start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.size else self.size
-        self.size = start + nbytes
-        return start
-
-    def give(self, start: int, nbytes: int) -> None:
-        end, place = start + nbytes, bisect.bisect(self._gaps, (start, 0))
-        if place < len(self._gaps) and self._gaps[place][0] == end:
-            end = self._gaps.pop(place)[1]
-        if place and self._gaps[place - 1][1] == start:
-            place -= 1
-            start = self._gaps.pop(place)[0]
-        if end > start:
-            self._gaps.insert(place, (start, end))
-
-
-class _SteadyArena(_Arena):
+class _SteadyArena(Arena):
     """Reuses a block only for a buffer of the same size, so each thread goes on writing the same lines.
 
     Writing a line that another core holds costs several times as much as writing one's own.
@@ -65,68 +41,9 @@ class _SteadyArena(_Arena):
         self._gaps.append((start, start + nbytes))
 
 
-def place_buffers(batches: Sequence[Batch], threads: int, reuse: bool) -> Memory:
-    compact = Memory(batches, _Arena(), reuse)
+def place_buffers(batches: Sequence[Batch], threads: int, reuse: bool) -> CpuMemory:
+    compact = CpuMemory(batches, Arena(), reuse)
     if threads == 1:
         return compact
-    steady = Memory(batches, _SteadyArena(), reuse)
+    steady = CpuMemory(batches, _SteadyArena(), reuse)
     return steady if steady.arena <= compact.arena + _SPARE_BYTES else compact
-
-
-class Memory:
-    def __init__(self, batches: Sequence[Batch], arena: _Arena, reuse: bool) -> None:
-        used = [
-            dict.fromkeys(view.buffer for launch in batch.launches for view in launch.views)
-            for batch in batches
-        ]
-        last = {buffer: time for time, buffers in enumerate(used) for buffer in buffers}
-        first = {buffer: time for time, buffers in reversed(list(enumerate(used))) for buffer in buffers}
-        for start, end in loops_of(batches):  # What a loop finds made must last through all of its turns.
-            for buffer in [each for buffers in used[start:end] for each in buffers if first[each] < start]:
-                last[buffer], used[end][buffer] = max(last[buffer], end), None
-        self._places: dict[Buffer, int] = {}
-        self._constants: list[Buffer] = []
-        weights = scratch = 0
-        for time, buffers in enumerate(used):
-            local = 0
-            for buffer in buffers:
-                if buffer in self._places or buffer.base is not None:
-                    continue
-                if buffer.data is not None:  # In the order of use, which the processor's prefetcher follows.
-                    self._places[buffer] = start = _rounded(weights, ALIGNMENT if buffer.nbytes > 16 else 8)
-                    self._constants.append(buffer)
-                    weights = start + buffer.nbytes
-                elif buffer.local:
-                    self._places[buffer], local = local, local + _rounded(buffer.nbytes + 8)
-                else:
-                    self._places[buffer] = arena.take(_rounded(buffer.nbytes))
-            scratch = max(scratch, local)
-            for buffer in buffers:
-                if (
-                    reuse
-                    and last[buffer] == time
-                    and buffer.data is None
-                    and buffer.base is None
-                    and not buffer.local
-                ):
-                    arena.give(self._places[buffer], _rounded(buffer.nbytes))
-        self.arena, self.scratch, self._weights = (
-            _rounded(size) + ALIGNMENT for size in (arena.size, scratch, weights)
-        )
-
-    def operand(self, view: View) -> int:
-        """The word by which a call names a view's first element."""
-        buffer = view.buffer
-        base = buffer.base if buffer.base is not None else Base.ARENA if buffer.data is None else Base.WEIGHTS
-        return self._places.get(buffer, 0) + view.offset * view.dtype.itemsize << Base.BITS | base
-
-    def weights(self) -> tuple[np.ndarray, list[list[Any]]]:
-        """The constants' bytes, and the name, layout, offset and size of those that are the model's own."""
-        section, listing, names = np.zeros(self._weights, np.uint8), [], dict[tuple[str, str], int]()
-        for buffer in self._constants:
-            start = self._places[buffer]
-            section[start : start + buffer.nbytes] = np.asarray(buffer.data)
-            if buffer.name:
-                count = names[buffer.name, buffer.layout] = names.get((buffer.name, buffer.layout), 0) + 1
-                listing.append([buffer.name + f"#{count}" * (count > 1), buffer.layout, start, buffer.nbytes])
-        return section, listing

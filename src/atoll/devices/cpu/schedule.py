@@ -10,8 +10,8 @@ from typing import Any
 from atoll.devices.cpu import bands
 from atoll.devices.cpu.batches import Batch, cut, shifts_of
 from atoll.devices.cpu.costs import SLICE, Costs
-from atoll.devices.cpu.kernels.kernel import Launch, ceiling
 from atoll.devices.cpu.targets import Vectors
+from atoll.devices.fusion.kernel import Launch, ceiling
 
 _WORTH_SHARING = 12_000  # Cycles.
 _WORTH_BANDING = 4_000

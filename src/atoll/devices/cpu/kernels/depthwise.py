@@ -16,15 +16,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from atoll.devices.cpu.expressions import Recipe
-from atoll.devices.cpu.kernels import levels
 from atoll.devices.cpu.kernels.elementwise import PER_CYCLE
-from atoll.devices.cpu.kernels.kernel import Kernel, Operand, ceiling
-from atoll.devices.cpu.kernels.patch import GROUP, Patch, Site, cover, instructions
 from atoll.devices.cpu.kernels.tile import Contraction, Pass
-from atoll.devices.cpu.language import F32, I32, I64, U64, Index, Pointer, Value
 from atoll.devices.cpu.targets import Product, Vectors
-from atoll.devices.cpu.views import View
+from atoll.devices.fusion import levels
+from atoll.devices.fusion.expressions import Recipe
+from atoll.devices.fusion.kernel import Kernel, Operand, ceiling
+from atoll.devices.fusion.language import F32, I32, I64, U64, Index, Pointer, Value
+from atoll.devices.fusion.patch import GROUP, Patch, Site, cover, instructions
+from atoll.devices.fusion.views import View
 from atoll.operators.geometry import Axis
 
 _COLUMN, _CHANNEL = 3, 4  # Of the outputs. What feeds the ring has the window's rows before these.

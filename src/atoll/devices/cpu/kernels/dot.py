@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from atoll.devices.cpu.expressions import Recipe
 from atoll.devices.cpu.kernels.elementwise import PER_CYCLE
-from atoll.devices.cpu.kernels.kernel import Kernel, Operand, ceiling, placed
-from atoll.devices.cpu.kernels.patch import instructions
 from atoll.devices.cpu.kernels.tile import Contraction, Pass, Rows
-from atoll.devices.cpu.language import F32
 from atoll.devices.cpu.targets import Vectors
-from atoll.devices.cpu.views import View, dense_strides
+from atoll.devices.fusion.expressions import Recipe
+from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
+from atoll.devices.fusion.language import F32
+from atoll.devices.fusion.patch import instructions
+from atoll.devices.fusion.views import View, dense_strides
 
 _LONG = 20_000  # Multiply-adds.
 _MOST_PASSES = 40  # With more tiles than this to a block of weights, waiting for it once does not matter.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from atoll.devices.cpu.kernels.kernel import Kernel, Operand
-from atoll.devices.cpu.language import U8
 from atoll.devices.cpu.targets import Vectors
-from atoll.devices.cpu.views import View
+from atoll.devices.fusion.kernel import Kernel, Operand
+from atoll.devices.fusion.language import U8
+from atoll.devices.fusion.views import View
 
 
 @dataclass(frozen=True)

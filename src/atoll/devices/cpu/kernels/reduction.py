@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from atoll.devices.cpu.expressions import Recipe
 from atoll.devices.cpu.kernels.elementwise import PER_CYCLE, Walk, access_cost, walk_along
-from atoll.devices.cpu.kernels.kernel import Kernel, Operand, ceiling, placed
-from atoll.devices.cpu.kernels.levels import Stored
-from atoll.devices.cpu.kernels.patch import GROUP, Patch, Site, cover, instructions
-from atoll.devices.cpu.language import BOOL, Value
 from atoll.devices.cpu.targets import Vectors
-from atoll.devices.cpu.views import View
+from atoll.devices.fusion.expressions import Recipe
+from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
+from atoll.devices.fusion.language import BOOL, Value
+from atoll.devices.fusion.levels import Stored
+from atoll.devices.fusion.patch import GROUP, Patch, Site, cover, instructions
+from atoll.devices.fusion.views import View
 
 _UNROLLED = 160  # Instructions that the innermost axis may take when written out in full.
 

@@ -5,21 +5,13 @@ from __future__ import annotations
 from atoll.devices.cpu.frames import Base
 
 # Importing these registers their rules.
-from atoll.devices.cpu.lowering import (  # noqa: F401
-    control,
-    depthwise,
-    elementwise,
-    gathers,
-    moves,
-    products,
-    reductions,
-    spectra,
-    transposed,
-)
-from atoll.devices.cpu.lowering.context import Shared
+from atoll.devices.cpu.lowering import control, depthwise, products, spectra  # noqa: F401
 from atoll.devices.cpu.lowering.graphs import lower_into, refusal
-from atoll.devices.cpu.lowering.tensors import held_as
 from atoll.devices.cpu.targets import Vectors
+from atoll.devices.fusion.language import I64
+from atoll.devices.fusion.lowering.context import Shared
+from atoll.devices.fusion.lowering.tensors import held_as
+from atoll.devices.fusion.views import View
 from atoll.devices.protocol import Control, Options
 from atoll.graph import Graph
 
@@ -27,7 +19,8 @@ __all__ = ["lower", "refusal"]
 
 
 def lower(graph: Graph, target: type[Vectors], options: Options, watch: Control) -> Shared:
-    shared, count = Shared(target, options.fuse, watch), len(graph.inputs)
+    fault = View.new((1,), I64, base=Base.FAULT)
+    shared, count = Shared(target, options.fuse, watch, fault), len(graph.inputs)
     arrays = [
         held_as(tensor, base=base) for base, tensor in enumerate([*graph.inputs, *graph.outputs], Base.ARRAYS)
     ]

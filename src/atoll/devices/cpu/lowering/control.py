@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from atoll.devices.cpu.kernels.jump import Unless
-from atoll.devices.cpu.language import BOOL
-from atoll.devices.cpu.lowering.context import Lowering
+from atoll.devices.cpu.lowering.context import lowers
 from atoll.devices.cpu.lowering.graphs import lower_into, refusal
-from atoll.devices.cpu.lowering.rules import lowers
-from atoll.devices.cpu.lowering.tensors import zero_point
-from atoll.devices.cpu.views import View
+from atoll.devices.fusion.language import BOOL
+from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.lowering.tensors import zero_point
+from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
 from atoll.operators.control import subgraph
 

@@ -8,18 +8,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from atoll.devices.cpu.expressions import Producer, Recipe, Term, flatten, producer
 from atoll.devices.cpu.kernels.depthwise import Depthwise
-from atoll.devices.cpu.kernels.kernel import ceiling
-from atoll.devices.cpu.language import F32, I8, I32
-from atoll.devices.cpu.lowering.context import Lowering
-from atoll.devices.cpu.lowering.layers import Layer, refusal
-from atoll.devices.cpu.lowering.products import convolve
-from atoll.devices.cpu.lowering.rules import lowers
-from atoll.devices.cpu.lowering.sums import Blocks, Sums, Weights, best_blocks
-from atoll.devices.cpu.lowering.tensors import zero_as
-from atoll.devices.cpu.lowering.windows import uses_ring
-from atoll.devices.cpu.views import Buffer, View, reshaped
+from atoll.devices.cpu.lowering.context import CpuLowering, lowers
+from atoll.devices.cpu.lowering.layers import CpuLayer
+from atoll.devices.cpu.lowering.sums import Blocks, Sums, best_blocks
+from atoll.devices.fusion.expressions import Producer, Recipe, Term, flatten, producer
+from atoll.devices.fusion.kernel import ceiling
+from atoll.devices.fusion.language import F32, I8, I32
+from atoll.devices.fusion.lowering.layers import Weights, refusal
+from atoll.devices.fusion.lowering.products import depthwise_convolution
+from atoll.devices.fusion.lowering.tensors import zero_as
+from atoll.devices.fusion.views import Storage, View, reshaped
 from atoll.graph import Node
 from atoll.operators.geometry import Axis
 
@@ -28,10 +27,26 @@ _NEAR_BYTES = 24 << 10  # Of ring and weights, which should stay in the nearest 
 _STORING = 2.5  # Cycles to store a vector of the input and read it back, where it is not fused.
 _SHORT_ROW = 12
 _NO_STEPS = Recipe((), 0)
+_WIDEST_RING = 64  # Taps across, each of which is unrolled.
+_FEWEST_OUTPUTS = 4
+
+
+def uses_ring(node: Node, axes: Sequence[Axis]) -> bool:
+    """Whether the depthwise kernel takes the node. What it does not is a reduction or a dense convolution."""
+    if node.operator != "DEPTHWISE_CONV_2D" or any(tensor.data is None for tensor in node.operands[1:]):
+        return False
+    x, taps = node.input(0), node.input(1).size // node.output.shape[3]
+    bias = node.optional(2)
+    small = bias is None or bias.dtype.kind == "f" or np.abs(bias.data.astype(float)).max() < 2**30  # type: ignore[union-attr]
+    narrow = x.dtype != np.int16 or (
+        node.input(1).dtype == np.int8 and taps <= 128 and small
+    )  # Sums fit int32.
+    enough = axes[0].outputs * axes[1].outputs >= _FEWEST_OUTPUTS
+    return x.shape[3] > 1 and max(axis.taps for axis in axes) <= _WIDEST_RING and narrow and enough
 
 
 class Ring(Producer):
-    def __init__(self, layer: Layer, axes: Sequence[Axis]) -> None:
+    def __init__(self, layer: CpuLayer, axes: Sequence[Axis]) -> None:
         self.low = low = layer.low
         x, target = layer.x, low.target
         self.channels = layer.w.shape[3]
@@ -58,7 +73,7 @@ class Ring(Producer):
         self.sums = producer(feed)
         self.feed = flatten(low.fitted(feed, self.shape))
 
-    def _kernel(self, layer: Layer, rows: Axis, columns: Axis) -> Depthwise:
+    def _kernel(self, layer: CpuLayer, rows: Axis, columns: Axis) -> Depthwise:
         """All but its block's width and its recipes."""
         x, target, values = layer.x, self.low.target, self.weights.values
         product, zero = target.floats, None
@@ -80,7 +95,7 @@ class Ring(Producer):
         def cycles(blocks: Blocks) -> float:
             contraction = sums.contraction(blocks.width) if sums else None
             kernel = replace(outline, contraction=contraction, width=blocks.width)
-            out = View(Buffer(0), F32, (images, blocks.number, kernel.rows.outputs), ())
+            out = View(Storage(0), F32, (images, blocks.number, kernel.rows.outputs), ())
             near = 4 * math.prod(kernel.ring_shape(target.lanes))
             if contraction:
                 near += 4 * math.prod(contraction.taps) * contraction.steps * blocks.width
@@ -160,12 +175,10 @@ class Ring(Producer):
 
 
 @lowers("DEPTHWISE_CONV_2D", unless=refusal, takes_expressions=True)
-def depthwise(low: Lowering, node: Node) -> None:
-    layer, axes = Layer(low, node), node.attributes["axes"]
+def depthwise(low: CpuLowering, node: Node) -> None:
+    layer, axes = CpuLayer(low, node), node.attributes["axes"]
     if uses_ring(node, axes):
         return layer.finish(Ring(layer, axes))
-    groups = layer.x.shape[3]
-    if groups > 1:
+    if layer.x.shape[3] > 1:
         layer.product = None
-    image = layer.inputs(low.view(layer.x), rows=1)
-    layer.finish(convolve(layer, image, axes, groups, lambda weights: weights.transpose([3, 1, 2, 0])))
+    depthwise_convolution(layer)

@@ -13,9 +13,9 @@ import math
 
 import numpy as np
 
-from atoll.devices.cpu.kernels.kernel import ceiling
-from atoll.devices.cpu.language import I8, I16, I32
 from atoll.devices.cpu.targets import Product, Vectors
+from atoll.devices.fusion.kernel import ceiling
+from atoll.devices.fusion.language import I8, I16, I32
 from atoll.graph import Tensor
 
 _SAMPLED_BLOCKS = 8

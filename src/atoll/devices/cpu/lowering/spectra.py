@@ -6,16 +6,17 @@ import math
 
 import numpy as np
 
-from atoll.devices.cpu.kernels import steps
-from atoll.devices.cpu.kernels.kernel import ceiling
-from atoll.devices.cpu.language import F32, I64
-from atoll.devices.cpu.lowering import terms
-from atoll.devices.cpu.lowering.context import Lowering
-from atoll.devices.cpu.lowering.elementwise import complex_part
-from atoll.devices.cpu.lowering.rules import lowers
-from atoll.devices.cpu.lowering.sums import Sums, Weights
-from atoll.devices.cpu.lowering.terms import apply
-from atoll.devices.cpu.views import View
+from atoll.devices.cpu.lowering.context import lowers
+from atoll.devices.cpu.lowering.sums import Sums
+from atoll.devices.fusion import steps
+from atoll.devices.fusion.kernel import ceiling
+from atoll.devices.fusion.language import F32, I64
+from atoll.devices.fusion.lowering import terms
+from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.lowering.elementwise import complex_part
+from atoll.devices.fusion.lowering.layers import Weights
+from atoll.devices.fusion.lowering.terms import apply
+from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
 from atoll.operators import lookup
 from atoll.operators.selections import Relabel

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from atoll.devices.cpu.expressions import Producer, Term, flatten
 from atoll.devices.cpu.kernels.dot import Dot
-from atoll.devices.cpu.kernels.kernel import ceiling
 from atoll.devices.cpu.kernels.tile import Contraction
-from atoll.devices.cpu.language import F16, F32, I8
 from atoll.devices.cpu.lowering import overflow
-from atoll.devices.cpu.lowering.context import Lowering
 from atoll.devices.cpu.targets import Product
-from atoll.devices.cpu.views import View, common_shape, merged, reshaped
+from atoll.devices.fusion.expressions import Producer, Term, flatten
+from atoll.devices.fusion.kernel import ceiling
+from atoll.devices.fusion.language import F16, F32, I8
+from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.lowering.layers import Weights
+from atoll.devices.fusion.views import View, common_shape, merged, reshaped
 
 _MOST_VECTORS = 8
 _UNPACKED_ROWS = 64  # Up to here run-time weights are not worth copying into better order.
@@ -40,14 +41,6 @@ def best_blocks(channels: int, lanes: int, cycles: Callable[[Blocks], float]) ->
         parts = [Blocks(0, number, width), *[Blocks(channels - rest, 1, rest)] * (rest > 0)]
         choices.append((sum(map(cycles, parts)) * (_SECOND_KERNEL if rest else 1), parts))
     return min(choices, key=lambda choice: choice[0])
-
-
-class Weights(NamedTuple):
-    """A constant [group, channel, *taps, depth] with its zero point taken off, and the sums' first values."""
-
-    values: np.ndarray
-    bias: np.ndarray
-    name: str = ""
 
 
 class Sums(Producer):

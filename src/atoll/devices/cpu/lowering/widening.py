@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from atoll.devices.cpu.expressions import Producer, Term, substituted
-from atoll.devices.cpu.kernels.kernel import ceiling
-from atoll.devices.cpu.lowering.sums import Sums, Weights
-from atoll.devices.cpu.views import View
+from atoll.devices.cpu.lowering.sums import Sums
+from atoll.devices.fusion.expressions import Producer, Term, substituted
+from atoll.devices.fusion.kernel import ceiling
+from atoll.devices.fusion.lowering.layers import Weights
+from atoll.devices.fusion.views import View
 
 
 class Widened(Producer):

@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from atoll.devices.cpu.expressions import Producer, Term, flatten
-from atoll.devices.cpu.kernels import steps
-from atoll.devices.cpu.kernels.kernel import ceiling
 from atoll.devices.cpu.kernels.tile import best_rows
 from atoll.devices.cpu.kernels.transform import Stages, Transform, operations
-from atoll.devices.cpu.language import F32, I16
-from atoll.devices.cpu.lowering.layers import Layer, largest_sum
-from atoll.devices.cpu.lowering.sums import Blocks, Sums, Weights, best_blocks
-from atoll.devices.cpu.lowering.terms import apply
+from atoll.devices.cpu.lowering.sums import Blocks, Sums, best_blocks
 from atoll.devices.cpu.targets import Product, Vectors
-from atoll.devices.cpu.views import View
+from atoll.devices.fusion import steps
+from atoll.devices.fusion.expressions import Producer, Term, flatten
+from atoll.devices.fusion.kernel import ceiling
+from atoll.devices.fusion.language import F32, I16
+from atoll.devices.fusion.lowering.layers import Layer, Weights, largest_sum
+from atoll.devices.fusion.lowering.terms import apply
+from atoll.devices.fusion.views import View
 from atoll.graph import Node
 from atoll.operators.geometry import Axis
 

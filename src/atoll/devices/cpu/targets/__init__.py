@@ -1,8 +1,8 @@
 """Each target overrides the few primitives of `Vectors` for which its processors have something better."""
 
 from atoll.devices.cpu.targets.arm import Neon, NeonDot
-from atoll.devices.cpu.targets.portable import Product, Vectors
 from atoll.devices.cpu.targets.x86 import Avx2, Avx512Vbmi, Avx512Vnni, AvxVnni, Sse2
+from atoll.devices.fusion.vectors import Product, Vectors
 
 TARGETS: dict[str, type[Vectors]] = {
     "avx512-vbmi": Avx512Vbmi,

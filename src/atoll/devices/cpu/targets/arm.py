@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from atoll.devices.cpu.language import F32, I8, I16, I32, Pointer, Value
-from atoll.devices.cpu.language.code import suffix
-from atoll.devices.cpu.targets.portable import Product, Vectors
+from atoll.devices.fusion.language import F32, I8, I16, I32, Pointer, Value
+from atoll.devices.fusion.language.code import suffix
+from atoll.devices.fusion.vectors import Product, Vectors
 
 
 class Neon(Vectors):

@@ -8,9 +8,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from atoll.devices.cpu.language import F32, I8, I16, I32, U8, Pointer, Value
-from atoll.devices.cpu.language.mathematics import ROUNDER
-from atoll.devices.cpu.targets.portable import Product, Vectors
+from atoll.devices.fusion.language import F32, I8, I16, I32, U8, Pointer, Value
+from atoll.devices.fusion.language.mathematics import ROUNDER
+from atoll.devices.fusion.vectors import Product, Vectors
 
 _FLUSH_RESULTS_AND_OPERANDS = 0x8040  # The FTZ and DAZ bits of MXCSR.
 

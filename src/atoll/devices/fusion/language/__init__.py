@@ -1,7 +1,7 @@
 """A small typed vector language over `llvmlite.ir`. Python's loops unroll; `Code.loop` stays a loop."""
 
-from atoll.devices.cpu.language.code import Code
-from atoll.devices.cpu.language.values import (
+from atoll.devices.fusion.language.code import Code
+from atoll.devices.fusion.language.values import (
     BOOL,
     F16,
     F32,

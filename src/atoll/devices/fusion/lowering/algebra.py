@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from atoll.devices.cpu.language import F32
-from atoll.devices.cpu.lowering.terms import activation
+from atoll.devices.fusion.language import F32
+from atoll.devices.fusion.lowering.terms import activation
 from atoll.graph import Graph, Node, Tensor
 from atoll.operators.compose import Composer
 

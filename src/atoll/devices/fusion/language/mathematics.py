@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from atoll.devices.cpu.language.code import Code
-from atoll.devices.cpu.language.values import BOOL, F32, F64, I32, Value
+from atoll.devices.fusion.language.code import Code
+from atoll.devices.fusion.language.values import BOOL, F32, F64, I32, Value
 
 # Adding this to a float32 below 2^22 leaves it rounded to an integer, ties to even, in the low bits.
 ROUNDER = 1.5 * 2**23

@@ -10,8 +10,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from atoll.devices.cpu.language import F32, I8, I16, I32, U8, U32, Pointer, Value
-from atoll.devices.cpu.language.mathematics import ROUNDER, Mathematics
+from atoll.devices.fusion.language import F32, I8, I16, I32, U8, U32, Pointer, Value
+from atoll.devices.fusion.language.mathematics import ROUNDER, Mathematics
 
 
 class Product(NamedTuple):

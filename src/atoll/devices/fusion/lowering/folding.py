@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from atoll.devices.cpu.expressions import Producer, Term, flatten
-from atoll.devices.cpu.kernels.reduction import Reduction
-from atoll.devices.cpu.lowering.context import Lowering
-from atoll.devices.cpu.views import View, merged
+from atoll.devices.fusion.expressions import Producer, Term, flatten
+from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.views import View, merged
 
 
 class Folded(Producer):
@@ -28,7 +27,6 @@ class Folded(Producer):
 
         def write(out: View) -> None:
             operands = merged([*self.views, *views, out], 0, len(self.shape))
-            kernel = Reduction(len(operands[-1].shape), self.body, self.fold, self.dtype, last)
-            self.low.launch(kernel.ordered(self.low.target, operands), operands)
+            self.low.reduce(self.body, self.fold, self.dtype, last, operands)
 
         self.low.writable(out, self.shape, write)

@@ -1,46 +1,32 @@
 """Padding, settled before anything is lowered so that no kernel needs an edge case.
 
-Dense convolutions and pools read an image that really is padded, which its producer writes in place. The
-depthwise kernel pads its own ring, so it absorbs a PAD before it.
+Dense convolutions and pools read an image that really is padded, which its producer writes in place. A
+kernel that pads for itself absorbs a PAD before it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from atoll.devices.cpu.lowering.winograd import best_tile
-from atoll.devices.cpu.targets import Vectors
-from atoll.devices.cpu.views import View
+from atoll.devices.fusion.views import View
 from atoll.graph import Graph, Node, Tensor
 from atoll.operators import arithmetic, lookup
 from atoll.operators.compose import Composer
 from atoll.operators.geometry import Axis
 
 _WINDOWED = ("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D", "AVERAGE_POOL_2D")
-_WIDEST_RING = 64  # Taps across, each of which is unrolled.
-_FEWEST_OUTPUTS = 4
 
 
-def uses_ring(node: Node, axes: Sequence[Axis]) -> bool:
-    """Whether the depthwise kernel takes the node. What it does not is a reduction or a dense convolution."""
-    if node.operator != "DEPTHWISE_CONV_2D" or any(tensor.data is None for tensor in node.operands[1:]):
-        return False
-    x, taps = node.input(0), node.input(1).size // node.output.shape[3]
-    bias = node.optional(2)
-    small = bias is None or bias.dtype.kind == "f" or np.abs(bias.data.astype(float)).max() < 2**30  # type: ignore[union-attr]
-    narrow = x.dtype != np.int16 or (
-        node.input(1).dtype == np.int8 and taps <= 128 and small
-    )  # Sums fit int32.
-    enough = axes[0].outputs * axes[1].outputs >= _FEWEST_OUTPUTS
-    return x.shape[3] > 1 and max(axis.taps for axis in axes) <= _WIDEST_RING and narrow and enough
-
-
-def settle_padding(graph: Graph, target: type[Vectors]) -> Graph:
-    """Each windowed node gets its `axes`, its Winograd `tile` and, without the ring, a padded input."""
+def settle_padding(
+    graph: Graph,
+    best_tile: Callable[[Node, Sequence[Axis]], tuple[int, ...]] = lambda node, axes: (),
+    pads_itself: Callable[[Node, Sequence[Axis]], bool] = lambda node, axes: False,
+) -> Graph:
+    """Each windowed node gets its `axes`, a `tile` of outputs and, unless it pads itself, a padded input."""
     producers, consumers, returned = graph.producers(), graph.consumers(), set(graph.outputs)
     nodes: dict[Node, None] = {}
     padded: dict[Any, Tensor] = {}
@@ -48,13 +34,13 @@ def settle_padding(graph: Graph, target: type[Vectors]) -> Graph:
         if node.operator in _WINDOWED:
             operator: Any = lookup(node.operator)
             x, axes, origins = node.input(0), operator.axes(node), node.origins
-            tile = best_tile(node, axes, target) if node.operator == "CONV_2D" else ()
+            tile = best_tile(node, axes) if node.operator == "CONV_2D" else ()
             tiled = [
                 axis._replace(outputs=axis.outputs + -axis.outputs % size)
                 for axis, size in zip(axes, tile, strict=False)
             ]
             margins = ((0, 0), *((axis.before, axis.after) for axis in tiled or axes), (0, 0))
-            if uses_ring(node, axes):
+            if pads_itself(node, axes):
                 before = producers.get(x)
                 if (
                     before

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from atoll.devices.cpu.kernels.kernel import ceiling
-from atoll.devices.cpu.lowering.context import Lowering
-from atoll.devices.cpu.lowering.layers import Layer, refusal
-from atoll.devices.cpu.lowering.products import convolve
-from atoll.devices.cpu.lowering.rules import lowers
-from atoll.devices.cpu.views import View, reshaped
+from atoll.devices.fusion.kernel import ceiling
+from atoll.devices.fusion.lowering.layers import Layer, refusal
+from atoll.devices.fusion.lowering.products import convolve
+from atoll.devices.fusion.views import View, reshaped
 from atoll.graph import Node
 from atoll.operators.geometry import Axis
 
 
-def _refusal(node: Node) -> str | None:
+def transposed_refusal(node: Node) -> str | None:
     w = node.input(1)
     if w.data is None or (w.quantized and not node.input(2).quantized):
         return "generated code needs a constant filter that is quantized as the input is"
@@ -24,10 +22,9 @@ def _refusal(node: Node) -> str | None:
     )
 
 
-@lowers("TRANSPOSE_CONV", unless=_refusal)
-def transposed_convolution(low: Lowering, node: Node) -> None:
+def transposed_convolution(layer: Layer) -> None:
     """Each phase of the stride is an ordinary convolution, and together they are one with more channels."""
-    layer = Layer(low, node)
+    low, node = layer.low, layer.node
     x, y, axes = layer.x, node.output, layer.operator.axes(node)
     forward, margins, crops = [], [], []
     for axis in axes:

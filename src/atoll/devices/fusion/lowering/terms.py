@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from atoll.devices.cpu.expressions import Expression, Term
-from atoll.devices.cpu.kernels import steps
-from atoll.devices.cpu.language import F32, I32
-from atoll.devices.cpu.lowering.context import Lowering
-from atoll.devices.cpu.lowering.tensors import zero_point
+from atoll.devices.fusion import steps
+from atoll.devices.fusion.expressions import Expression, Term
+from atoll.devices.fusion.language import F32, I32
+from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.lowering.tensors import zero_point
 from atoll.graph import Node, Tensor
 from atoll.operators import arithmetic, lookup
 

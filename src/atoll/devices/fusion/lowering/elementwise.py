@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from atoll.devices.cpu.expressions import Term
-from atoll.devices.cpu.kernels import steps
-from atoll.devices.cpu.language import BOOL, F32, I32
-from atoll.devices.cpu.lowering import terms
-from atoll.devices.cpu.lowering.context import Lowering
-from atoll.devices.cpu.lowering.rules import lowers
-from atoll.devices.cpu.lowering.tensors import carrier, held_as, zero_point
-from atoll.devices.cpu.lowering.terms import apply
+from atoll.devices.fusion import steps
+from atoll.devices.fusion.expressions import Term
+from atoll.devices.fusion.language import BOOL, F32, I32
+from atoll.devices.fusion.lowering import terms
+from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.lowering.rules import lowers
+from atoll.devices.fusion.lowering.tensors import carrier, held_as, zero_point
+from atoll.devices.fusion.lowering.terms import apply
 from atoll.graph import Node, Tensor
 from atoll.operators import arithmetic, lookup
 from atoll.operators.definition import Elementwise

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from atoll.devices.cpu.lowering import terms
-from atoll.devices.cpu.lowering.context import Lowering
-from atoll.devices.cpu.lowering.rules import lowers
-from atoll.devices.cpu.lowering.tensors import carrier, pieces, selected, zero_point
-from atoll.devices.cpu.views import View
+from atoll.devices.fusion.lowering import terms
+from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.lowering.rules import lowers
+from atoll.devices.fusion.lowering.tensors import carrier, pieces, selected, zero_point
+from atoll.devices.fusion.views import View
 from atoll.graph import Node
 from atoll.operators import lookup
 from atoll.operators.definition import Assembly, Selection

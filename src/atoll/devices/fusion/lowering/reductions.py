@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from atoll.devices.cpu.expressions import Term
-from atoll.devices.cpu.kernels import steps
-from atoll.devices.cpu.language import BOOL, F32, I8, I16, I32, I64, U8
-from atoll.devices.cpu.lowering import terms
-from atoll.devices.cpu.lowering.context import Lowering
-from atoll.devices.cpu.lowering.folding import Folded
-from atoll.devices.cpu.lowering.rules import lowers
-from atoll.devices.cpu.lowering.tensors import zero_point
-from atoll.devices.cpu.lowering.terms import apply
-from atoll.devices.cpu.lowering.windows import windows
-from atoll.devices.cpu.views import View
+from atoll.devices.fusion import steps
+from atoll.devices.fusion.expressions import Term
+from atoll.devices.fusion.language import BOOL, F32, I8, I16, I32, I64, U8
+from atoll.devices.fusion.lowering import terms
+from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.lowering.folding import Folded
+from atoll.devices.fusion.lowering.rules import lowers
+from atoll.devices.fusion.lowering.tensors import zero_point
+from atoll.devices.fusion.lowering.terms import apply
+from atoll.devices.fusion.lowering.windows import windows
+from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
 from atoll.operators import arithmetic, lookup
 

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 if TYPE_CHECKING:
-    from atoll.devices.cpu.language.code import Code
+    from atoll.devices.fusion.language.code import Code
 
 BOOL, U8, I8, I16, I32, U32, I64, U64, F16, F32, F64 = map(
     np.dtype, ("?", "u1", "i1", "i2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")

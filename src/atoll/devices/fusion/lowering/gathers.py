@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from atoll.devices.cpu.expressions import Term
-from atoll.devices.cpu.frames import Base
-from atoll.devices.cpu.kernels import steps
-from atoll.devices.cpu.language import F32, I32, I64
-from atoll.devices.cpu.lowering import terms
-from atoll.devices.cpu.lowering.context import Lowering
-from atoll.devices.cpu.lowering.moves import mixed
-from atoll.devices.cpu.lowering.rules import lowers
-from atoll.devices.cpu.lowering.terms import apply
-from atoll.devices.cpu.views import View
+from atoll.devices.fusion import steps
+from atoll.devices.fusion.expressions import Term
+from atoll.devices.fusion.language import F32, I32, I64
+from atoll.devices.fusion.lowering import terms
+from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.lowering.moves import mixed
+from atoll.devices.fusion.lowering.rules import lowers
+from atoll.devices.fusion.lowering.terms import apply
+from atoll.devices.fusion.views import View
 from atoll.graph import Node
 from atoll.operators import lookup
 from atoll.operators.reductions import Reducer
@@ -62,7 +61,7 @@ def _taken(low: Lowering, source: View, start: int, stop: int, offsets: np.ndarr
 def _offsets(low: Lowering, node: Node, indices: Term, count: int, size: int, stride: int) -> Term:
     """Run-time indices along an axis, checked and multiplied by its stride."""
     low.shared.faults.append(f"{describe(node)}: an index is out of range for an axis of {size}")
-    fault = low.once("fault", lambda: View.new((1,), I64, base=Base.FAULT)._replace(reach=1))
+    fault = low.shared.fault._replace(reach=1)
     number = terms.filled(low, np.int32(len(low.shared.faults)), count)
     wide = apply(
         steps.convert,

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from atoll.devices.cpu.views import View
+from atoll.devices.fusion.views import View
 
 
 class Producer:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from atoll.devices.cpu.views import View, common_shape, merged
+from atoll.devices.fusion.views import View, common_shape, merged
 
 pytestmark = pytest.mark.parametrize("seed", range(4))
 

@@ -14,12 +14,12 @@ from atoll.graph import Shape
 
 
 @dataclass(eq=False)
-class Buffer:
+class Storage:
     """A block of memory. Unless it is a constant or has a `base`, the planner finds it a place."""
 
     nbytes: int
     data: np.ndarray | None = None  # A constant's bytes.
-    base: int | None = None  # For an input, an output or the fault word, its `frames.Base`.
+    base: int | None = None  # For an input, an output or the fault word, the device's number for it.
     local: bool = False  # Each thread has its own, which lasts for one task.
     name: str = ""
     layout: str = "flat"
@@ -36,7 +36,7 @@ def dense_strides(shape: Sequence[int]) -> Shape:
 class View(NamedTuple):
     """Element `i` lies at `offset + sum(i * strides)`, all counted in elements."""
 
-    buffer: Buffer
+    buffer: Storage
     dtype: np.dtype
     shape: Shape
     strides: Shape
@@ -48,13 +48,13 @@ class View(NamedTuple):
     def new(
         cls, shape: Sequence[int], dtype: np.dtype, zero: int | None = None, base: int | None = None
     ) -> View:
-        buffer = Buffer(math.prod(shape) * dtype.itemsize, base=base)
+        buffer = Storage(math.prod(shape) * dtype.itemsize, base=base)
         return cls(buffer, dtype, tuple(shape), dense_strides(shape), 0, zero)
 
     @classmethod
     def constant(cls, array: np.ndarray, zero: int | None = None, name: str = "", layout: str = "") -> View:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        buffer = Buffer(
+        buffer = Storage(
             data.size, data, name=name, layout=layout or ("row-major" if array.ndim > 1 else "flat")
         )
         return cls(buffer, array.dtype, array.shape, dense_strides(array.shape), 0, zero)

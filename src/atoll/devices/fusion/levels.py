@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atoll.devices.cpu.language import F32, I16, I32, Value
-from atoll.devices.cpu.targets import Vectors
+from atoll.devices.fusion.language import F32, I16, I32, Value
+from atoll.devices.fusion.vectors import Vectors
 
 
 class Stored(NamedTuple):

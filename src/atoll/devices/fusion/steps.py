@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from atoll.devices.cpu.kernels import levels
-from atoll.devices.cpu.kernels.levels import Level, Stored, Unrounded
-from atoll.devices.cpu.language import BOOL, I32, I64, U8, Pointer, Value
-from atoll.devices.cpu.targets import Vectors
+from atoll.devices.fusion import levels
+from atoll.devices.fusion.language import BOOL, I32, I64, U8, Pointer, Value
+from atoll.devices.fusion.levels import Level, Stored, Unrounded
+from atoll.devices.fusion.vectors import Vectors
 from atoll.operators import lookup
 
 Function = TypeVar("Function", bound=Callable[..., Any])

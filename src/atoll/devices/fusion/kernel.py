@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atoll.devices.cpu.language import Index, Pointer
-from atoll.devices.cpu.targets import Vectors
-from atoll.devices.cpu.views import View
+from atoll.devices.fusion.language import Index, Pointer
+from atoll.devices.fusion.vectors import Vectors
+from atoll.devices.fusion.views import View
 from atoll.graph import Shape
 
 

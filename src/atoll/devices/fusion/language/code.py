@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from llvmlite import ir
 
-from atoll.devices.cpu.language.values import ADDRESS, I64, Index, Pointer, Value, ir_constant, ir_type
+from atoll.devices.fusion.language.values import ADDRESS, I64, Index, Pointer, Value, ir_constant, ir_type
 
 
 @dataclass

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from atoll.devices.cpu.expressions import Recipe
-from atoll.devices.cpu.kernels import levels, steps
-from atoll.devices.cpu.kernels.kernel import Operand
-from atoll.devices.cpu.language import BOOL, U8, Pointer, Value
-from atoll.devices.cpu.targets import Vectors
+from atoll.devices.fusion import levels, steps
+from atoll.devices.fusion.expressions import Recipe
+from atoll.devices.fusion.kernel import Operand
+from atoll.devices.fusion.language import BOOL, U8, Pointer, Value
+from atoll.devices.fusion.vectors import Vectors
 
 GROUP = 4  # Vectors that are finished together. Four of int32 pack into one of bytes.
 _SHUFFLED_STRIDE = 4  # Up to here it pays to load the gaps too.

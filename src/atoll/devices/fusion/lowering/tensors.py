@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from atoll.devices.cpu.language import BOOL, F32, I8, I16, U8
-from atoll.devices.cpu.views import View
+from atoll.devices.fusion.language import BOOL, F32, I8, I16, U8
+from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
 from atoll.operators import lookup
 

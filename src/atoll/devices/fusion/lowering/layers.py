@@ -1,0 +1,194 @@
+"""The arithmetic around a sum of products: how its inputs enter, and how its sums become the output."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from atoll.devices.fusion import steps
+from atoll.devices.fusion.expressions import Term
+from atoll.devices.fusion.language import F32, I8, I16, I32, I64, U8
+from atoll.devices.fusion.lowering import terms
+from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.lowering.folding import Folded
+from atoll.devices.fusion.lowering.terms import apply
+from atoll.devices.fusion.views import View
+from atoll.graph import Node, Tensor
+from atoll.operators import arithmetic, lookup
+from atoll.operators.geometry import Axis
+
+
+def refusal(node: Node) -> str | None:
+    operator: Any = lookup(node.operator)
+    x, w, _ = operator.operands(node)
+    if (
+        x.dtype == F32
+        and w.quantized
+        and (w.data is None or (w.rank > 2 and node.operator == "BATCH_MATMUL"))
+    ):
+        return "generated code needs one constant matrix for dynamic-range weights"
+    return "generated code has no int16 with a zero point" if x.dtype == I16 and x.zero_point else None
+
+
+def _channel_sums(values: np.ndarray, axis: int) -> np.ndarray:
+    return values.sum(tuple(other for other in range(values.ndim) if other != axis), I64)
+
+
+def largest_sum(x: Tensor, w: Tensor, axis: int) -> np.ndarray:
+    """For each channel of constant weights, a bound on the size of its sum of products."""
+    assert w.data is not None
+    limits, centred = np.iinfo(x.dtype), w.data.astype(I16 if w.dtype.itemsize == 1 else I32) - w.zero_point
+    return _channel_sums(np.abs(centred), axis) * float(
+        max(limits.max - x.zero_point, x.zero_point - limits.min)
+    )
+
+
+class Weights(NamedTuple):
+    """A constant [group, channel, *taps, depth] with its zero point taken off, and the sums' first values."""
+
+    values: np.ndarray
+    bias: np.ndarray
+    name: str = ""
+
+
+class Layer:
+    """One node that multiplies and adds."""
+
+    def __init__(self, low: Lowering, node: Node) -> None:
+        self.low, self.node = low, node
+        operator: Any = lookup(node.operator)
+        x, w, bias = operator.operands(node)
+        self.operator, self.x, self.w, self.bias = operator, x, w, bias
+        self.shape = node.output.shape  # Of the sums. The last axis runs over the weights' channels.
+        self.dynamic_range = x.dtype == F32 and w.quantized
+        self.sums = F32 if w.dtype == F32 else I64 if x.dtype == I16 and self.most() >= 2**31 else I32
+        self.bias_included = not self.dynamic_range and (bias is None or bias.data is not None)
+        self._rows: tuple[View, View] | None = None
+
+    def most(self) -> float:
+        """A bound on the size of integer sums, with their bias."""
+        x, w, bias, axis = self.x, self.w, self.bias, self.operator.channel_axis(self.node)
+        if w.data is None or (bias is not None and bias.data is None):
+            return math.inf
+        sizes = self.low.once((x.dtype, x.zero_point, w, axis), lambda: largest_sum(x, w, axis))
+        return float((sizes if bias is None else sizes + np.abs(bias.data.ravel().astype(float))).max())
+
+    def weights(self) -> View:
+        view = self.low.view(self.w)
+        return (
+            view._replace(zero=self.w.zero_point)
+            if self.w.quantized and view.zero is None and view.dtype != I32
+            else view
+        )
+
+    def constant_weights(self, weights: View) -> Weights:
+        """From a view [group, channel, ...] of constants."""
+
+        def prepare() -> Weights:
+            values = weights.array()
+            values = (
+                values.astype(I16 if values.itemsize == 1 else I32) - weights.zero if weights.zero else values
+            )
+            bias = (
+                self.bias.data.ravel() if self.bias_included and self.bias is not None else np.zeros(1, I32)
+            )
+            return Weights(values, np.resize(bias, values.shape[:2]), self.w.name)
+
+        return self.low.once((weights, self.bias, self.bias_included), prepare)
+
+    def inputs(self, view: View, rows: int) -> View:
+        """The input as the device multiplies it. The axes from `rows` on share a dynamic-range scale."""
+        raise NotImplementedError
+
+    def sums_of(
+        self, inputs: View, rank: int, arrange: Callable[[View], View], columns: Axis | None = None
+    ) -> Term:
+        """The sums with their bias, from inputs [*pixels, group, *taps, depth].
+
+        `arrange` turns a view of the model's weights into [..., group, channel, *taps, depth].
+        """
+        raise NotImplementedError
+
+    def folded(self, inputs: View, rank: int, weights: View) -> Term:
+        """Any sum of products, by the reduction kernel. `weights` is [*pixels, group, channel, ...]."""
+
+        def factor(view: View) -> Term:
+            return apply(
+                steps.convert, view if view.zero is None else apply(steps.centred, view), dtype=self.sums
+            )
+
+        factors = factor(inputs.inserted(rank + 1, weights.shape[rank + 1])), factor(weights)
+        axes = range(rank + 2, len(weights.shape))
+        return Folded(self.low, apply(steps.factors, *factors), weights.shape, axes, "sum", self.sums)
+
+    def quantized(self, view: View, rows: int, dtype: np.dtype) -> View:
+        """A dynamic-range input as levels of `dtype`. `result` takes their scales off again."""
+        levels, scales, zeros = self.low.once((view, rows, dtype), lambda: self._quantized(view, rows, dtype))
+        self._rows = scales, zeros
+        return levels
+
+    def _quantized(self, view: View, rows: int, dtype: np.dtype) -> tuple[View, View, View]:
+        """As `arithmetic.quantize_rows`: the int8 values, and each row's scale and zero point."""
+        low, shape = self.low, view.shape
+        rows %= len(shape)
+        inner, kept = range(rows, len(shape)), (*shape[:rows], *[1] * (len(shape) - rows))
+        least = low.temporary(Folded(low, view, shape, inner, "minimum", F32), kept)
+        greatest = low.temporary(Folded(low, view, shape, inner, "maximum", F32), kept)
+        per_unit = low.temporary(apply(steps.steps_per_unit, least, greatest), kept)
+        zeros = low.temporary(apply(steps.row_zero_point, least, greatest, per_unit), kept, I32)
+        scales = low.temporary(apply(steps.divide, low.constant(1.0, shape=kept), per_unit), kept)
+        levels = apply(steps.quantize_row, view, per_unit.broadcast(shape), zeros.broadcast(shape))
+        return low.temporary(levels, shape, dtype, 128 if dtype == U8 else 0), scales, zeros
+
+    def _by_channel(self, values: Any) -> View:
+        return self.low.constant(values, shape=self.shape)
+
+    def _bias(self) -> View:
+        return (
+            self.low.fit(self.low.view(self.bias), self.shape[-1:])._replace(zero=None).broadcast(self.shape)
+        )
+
+    def biased(self, sums: Term) -> Term:
+        """Sums that did not start from the bias."""
+        if self.bias is None or self.dynamic_range:
+            return sums
+        return apply(steps.add, sums, apply(steps.convert, self._bias(), dtype=self.sums))
+
+    def result(self, sums: Term) -> Term:
+        node, y = self.node, self.node.output
+        if self.x.dtype == I16:
+            first, second = self.operator.wide_multipliers(node)
+            factors = map(self._by_channel, [first] if (second == 1).all() else [first, second])
+            low, high = terms.bounds(y, terms.activation(node))
+            return apply(steps.rescale_wide, sums, *factors, low=low, high=high)
+        if y.quantized and y.dtype in (I8, U8, I16):
+            multipliers = arithmetic.multipliers(self.x, self.w, y)
+            multipliers = np.where(multipliers < 2**-40, F32.type(0), multipliers)  # Subnormal ones are slow.
+            scaled = apply(
+                steps.multiply, apply(steps.convert, sums, dtype=F32), self._by_channel(multipliers)
+            )
+            most = 2.0 ** (8 * self.sums.itemsize - 1) * float(multipliers.max())
+            return terms.rounded(scaled, y, terms.activation(node), most)
+        if self._rows:
+            count = math.prod(self.shape) // self.shape[-1]
+            scales, zeros = (self._by_row(view, count) for view in self._rows)
+            offsets = apply(
+                steps.multiply,
+                zeros,
+                self._by_channel(_channel_sums(self.w.data, self.operator.channel_axis(node)).astype(I32)),
+            )
+            sums = apply(
+                steps.multiply, apply(steps.convert, apply(steps.subtract, sums, offsets), dtype=F32), scales
+            )
+            sums = apply(steps.multiply, sums, self._by_channel(np.array(self.w.quantization.scales, F32)))
+            sums = sums if self.bias is None else apply(steps.add, sums, self._bias())
+        return terms.activated(sums, terms.activation(node))
+
+    def _by_row(self, view: View, count: int) -> View:
+        return view.with_axes([(view.size, 1), (count // view.size * self.shape[-1], 0)])
+
+    def finish(self, sums: Term) -> None:
+        self.low.define(self.node.output, self.result(sums))

@@ -1,0 +1,76 @@
+"""Convolutions, fully connected layers and matrix products, in every arithmetic, as one kind of sum."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from atoll.devices.fusion.expressions import Term
+from atoll.devices.fusion.lowering.layers import Layer
+from atoll.devices.fusion.lowering.windows import windows
+from atoll.devices.fusion.views import View
+from atoll.operators.geometry import Axis
+
+
+def convolve(
+    layer: Layer, image: View, axes: Sequence[Axis], groups: int, arrange: Callable[[View], View]
+) -> Term:
+    """`image` is padded, and `arrange` gives the weights as [channel, *taps, depth]."""
+    rank = len(axes) + 1
+    patches = windows(image, axes).blocks(rank, 0, groups, image.shape[-1] // groups)
+    inputs = patches.transpose([*range(rank + 1), *range(rank + 2, 2 * rank + 1), rank + 1])
+
+    def grouped(weights: View) -> View:
+        weights = arrange(weights)
+        return weights.blocks(0, 0, groups, weights.shape[0] // groups)
+
+    return layer.sums_of(inputs, rank, grouped, axes[-1])
+
+
+def convolution(layer: Layer) -> None:
+    low, node = layer.low, layer.node
+    x, w, flat = layer.x, layer.w, node.operator == "CONV_2D"
+    image = layer.inputs(low.view(x), rows=1)
+    groups = x.shape[-1] // w.shape[3]
+    layer.finish(
+        convolve(
+            layer,
+            image,
+            node.attributes["axes"],
+            groups,
+            lambda w: w if flat else w.transpose([4, 0, 1, 2, 3]),
+        )
+    )
+
+
+def fully_connected(layer: Layer) -> None:
+    low, depth = layer.low, layer.w.shape[1]
+    view = low.view(layer.x)
+    rows = layer.inputs(
+        low.fit(view, view.shape if view.shape[-1:] == (depth,) else (view.size // depth, depth)), rows=-1
+    )
+    rank = len(rows.shape) - 1
+    layer.finish(layer.sums_of(rows.inserted(rank, 1), rank, lambda w: w.inserted(0, 1)))
+
+
+def batch_matmul(layer: Layer) -> None:
+    low, node = layer.low, layer.node
+
+    def turned(view: View, turn: bool) -> View:
+        rank = len(view.shape)
+        return view.transpose([*range(rank - 2), rank - 1, rank - 2]) if turn else view
+
+    def arrange(weights: View) -> View:
+        return turned(weights, not node.attributes["adj_y"]).inserted(len(weights.shape) - 2, 1, 1)
+
+    rows = layer.inputs(turned(low.view(layer.x), node.attributes["adj_x"]), rows=-1)
+    pixels = node.output.shape[:-1]
+    inputs = rows.broadcast((*pixels, rows.shape[-1])).inserted(len(pixels), 1)
+    layer.finish(layer.sums_of(inputs, len(pixels), arrange))
+
+
+def depthwise_convolution(layer: Layer) -> None:
+    """As a convolution with a group for each channel."""
+    image, axes = layer.inputs(layer.low.view(layer.x), rows=1), layer.node.attributes["axes"]
+    layer.finish(
+        convolve(layer, image, axes, layer.x.shape[3], lambda weights: weights.transpose([3, 1, 2, 0]))
+    )
