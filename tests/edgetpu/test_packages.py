@@ -100,6 +100,7 @@ def test_every_offset_is_checked(problem, edit):
         ("needs runtime 15", lambda: models.pack(models.invented(), min_runtime_version=15)),
         ("several chips", lambda: models.pack(models.invented(), virtual_chip_id=-1)),
         ("several chips", lambda: flexbuffers.Dumps({"4": "package", "7": ["another"]})),
+        ("option .8., which", lambda: flexbuffers.Dumps({"4": "package", "8": 1})),
         ("one to three", lambda: models.pack([])),
         ("do not hold one", lambda: flexbuffers.Dumps({"1": 0})),
         ("do not hold one", lambda: b"\x01"),

@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 
-from atoll.formats.tflite.flatbuffer import NO_MEMBER
+from atoll.formats.flatbuffer import NO_MEMBER
 from atoll.formats.tflite.schema import BUILTINS, IDENTIFIER, OPTIONS, SCHEMA, TYPES
 
 SMALL = [0, 1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33]

@@ -19,7 +19,7 @@ def members(name):
 def sample(kind, default=None):
     """A value of this kind that is not the default."""
     if kind in SCHEMA.enums:
-        return next(member for member in reversed(SCHEMA.enums[kind]) if member != default)
+        return next((member for member in reversed(SCHEMA.enums[kind]) if member != default), default)
     if kind in SCHEMA.unions:
         member = max(SCHEMA.unions[kind].items())[1]
         return member, sample(member)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from atoll.operators.registry import register
 from atoll.operators.suppression import FIRST_BATCH, Batch, batches, best_first, suppress
 
 UNROLLED_DETECTIONS = 100
+MAX_OPTIONS = 64
 
 
 class Settings(NamedTuple):
@@ -53,6 +55,7 @@ def _settings(options: bytes) -> Settings:
     values: dict[str, Any] = {}
     try:
         table = flexbuffers.GetRoot(options).AsMap
+        keys = [key.AsKey for key in islice(table.Keys, MAX_OPTIONS + 1)]
         for key, default in Settings._field_defaults.items():
             try:
                 entry = table[key]
@@ -62,6 +65,10 @@ def _settings(options: bytes) -> Settings:
                 values[key] = entry.AsInt if isinstance(default, int) else float(np.float32(entry.AsFloat))
     except Exception:  # The library has no error of its own for damaged bytes.
         raise ModelError("its options are not a FlexBuffers map of numbers") from None
+    require(len(keys) <= MAX_OPTIONS, f"has more than {MAX_OPTIONS} options")
+    for key in keys:  # TensorFlow's notes on a node, such as `_output_types`, come along with its options.
+        known = key in Settings._fields or key in ("name", "device") or key.startswith("_")
+        require(known, f"has the option {key[:80]!r}, which atoll does not know")
     return Settings(**values)
 
 

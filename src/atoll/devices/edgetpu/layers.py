@@ -8,7 +8,7 @@ import struct
 import numpy as np
 
 from atoll.devices.edgetpu.schema import require
-from atoll.formats.tflite.flatbuffer import Record
+from atoll.formats.flatbuffer import Record
 
 MAX_RUNS = 1 << 24  # Separate pieces in one output, each of which takes an entry in an index.
 MAX_RANK = 8

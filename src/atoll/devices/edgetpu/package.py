@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from atoll.devices.edgetpu.layers import InputLayer, OutputLayer
 from atoll.devices.edgetpu.schema import SCHEMA, require
-from atoll.formats.tflite.flatbuffer import Record
+from atoll.formats.flatbuffer import Record
 
 RUNTIME_VERSION = 14  # The newest of libedgetpu's, whose packages this driver reads.
 MAX_BYTES = 1 << 30  # Of all the buffers of one executable.

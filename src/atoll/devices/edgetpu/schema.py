@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import struct
+from itertools import islice
 
 from atoll.errors import ModelError
-from atoll.formats.tflite.flatbuffer import Schema
+from atoll.formats.flatbuffer import Schema, unknown
 
 # Enums here are two bytes wide, so they are read as numbers. A `long` in a shape is two ints: first and last.
 SCHEMA = Schema(
@@ -38,6 +39,9 @@ SCHEMA = Schema(
     },
 )
 
+# "4" is the package and "7" any further ones. The rest are a version, obsolete names and hints for Android.
+_KEYS = frozenset("1234567")
+
 
 def require(condition: object, problem: str) -> None:
     if not condition:
@@ -51,14 +55,14 @@ def unwrap(custom_options: bytes) -> bytes:
     from flatbuffers import flexbuffers
 
     try:
-        fields = flexbuffers.GetRoot(bytes(custom_options)).AsMap
+        table = flexbuffers.GetRoot(bytes(custom_options)).AsMap
+        fields = {key.AsKey: table[i] for i, key in enumerate(islice(table.Keys, len(_KEYS) + 1))}
         package = bytes(fields["4"].AsStringBytes)
-        try:
-            further = len(fields["7"].AsVector)
-        except KeyError:
-            further = 0
+        further = len(fields["7"].AsVector) if "7" in fields else 0
     except (LookupError, ValueError, TypeError, OverflowError, struct.error):
-        package, further = b"", 0
+        fields, package, further = {}, b"", 0
     require(package, "the operator's options do not hold one")
+    if strange := fields.keys() - _KEYS:
+        raise unknown(f"the Edge TPU's operator has the option {min(strange)[:80]!r}")
     require(not further, "it is made for several chips at once")
     return package

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from atoll.errors import ModelError
-from atoll.formats.tflite.flatbuffer import Record
+from atoll.formats.flatbuffer import NO_MEMBER, UNKNOWN_TAG, Record, unknown
 from atoll.formats.tflite.schema import NARROW_BITS
 from atoll.graph import Tensor, limits
 
@@ -70,14 +70,11 @@ def densify(tensor: Tensor, raw: memoryview, sparsity: Record) -> np.ndarray:
     positions = np.zeros(1, np.int32)
     for axis, level in zip(order, levels, strict=True):
         if level["format"] == "DENSE":
-            require(positions.size * sizes[axis] <= tensor.size)
+            require(level["dense_size"] == sizes[axis] and positions.size * sizes[axis] <= tensor.size)
             steps = np.arange(sizes[axis], dtype=np.int32) * np.int32(strides[axis])
             positions = (positions[:, None] + steps).reshape(-1)
             continue
-        segments, indices = (
-            np.array((level[name] and level[name][1].get("values")) or (), np.int64)
-            for name in ("array_segments", "array_indices")
-        )
+        segments, indices = (_indices(tensor, level, name) for name in ("array_segments", "array_indices"))
         counts = np.diff(segments)
         require(segments.size == positions.size + 1 and segments[0] == 0 and segments[-1] == indices.size)
         require((counts >= 0).all() and ((indices >= 0) & (indices < sizes[axis])).all())
@@ -85,6 +82,13 @@ def densify(tensor: Tensor, raw: memoryview, sparsity: Record) -> np.ndarray:
     dense = np.zeros(tensor.size, tensor.dtype)
     dense[positions] = unpack(tensor, raw, positions.size)
     return dense
+
+
+def _indices(tensor: Tensor, level: Record, name: str) -> np.ndarray:
+    vector = (level[name] or NO_MEMBER)[1]
+    if UNKNOWN_TAG in vector:
+        raise unknown(f"the sparse constant {tensor!r} has {name} of type {vector[UNKNOWN_TAG]}")
+    return np.array(vector.get("values") or (), np.int64)
 
 
 def dequantize_blocks(tensor: Tensor, scales: Tensor, zero_points: Tensor | None, block_size: int) -> None:

@@ -12,10 +12,9 @@ import json
 import math
 import zipfile
 from dataclasses import dataclass, field
-from typing import Any
 
 from atoll.errors import ModelError
-from atoll.formats.tflite.flatbuffer import NO_MEMBER, Record, Schema
+from atoll.formats.flatbuffer import NO_MEMBER, Record, Schema
 from atoll.graph import Graph
 
 MAX_FILE_BYTES = 16 << 20  # Of one attached file, once unpacked.
@@ -75,7 +74,7 @@ class Metadata:
     version: str = ""
     author: str = ""
     license: str = ""
-    ultralytics: dict[str, Any] = field(default_factory=dict)  # Its exporter's "task", "names" and so on.
+    ultralytics: Record = field(default_factory=dict)  # Its exporter's "task", "names" and so on.
 
     @property
     def label_file(self) -> bytes | None:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from atoll.errors import ModelError
-from atoll.formats.tflite import attachments, constants, schema
-from atoll.formats.tflite.flatbuffer import NO_MEMBER, OUTSIDE, Record
+from atoll.formats.flatbuffer import OUTSIDE, UNKNOWN_TAG, Record, unknown
+from atoll.formats.tflite import attachments, constants, options, schema
 from atoll.graph import Graph, Node, Quantization, Signature, Tensor, limits
 from atoll.graph.verify import verify
+
+if TYPE_CHECKING:
+    from mmap import mmap
 
 T = TypeVar("T")
 
@@ -39,8 +42,8 @@ def check_header(head: bytes) -> None:
         raise ModelError(f"the file is not a .tflite model: it {reason}")
 
 
-def read(data: Any) -> Graph:
-    """The first graph of the model in `data`, which is any buffer. Constants are views of that buffer."""
+def read(data: bytes | bytearray | memoryview | mmap) -> Graph:
+    """The first graph of the model in `data`. Constants are views of that buffer."""
     view = memoryview(data).toreadonly().cast("B")
     check_header(bytes(view[:8]))
     if len(view) > limits.MAX_FILE_BYTES:
@@ -103,6 +106,8 @@ class _Reader:
     def model(self) -> Graph:
         if not self.graphs:
             raise ModelError("the file holds no graph")
+        if any(entry["name"] == schema.COMPRESSION for entry in self.record["metadata"] or ()):
+            raise unknown(f"the file's weights are compressed by its {schema.COMPRESSION}")
         for graph, record in zip(self.graphs, self.record["subgraphs"], strict=True):
             self.fill(graph, record)
         main = self.graphs[0]
@@ -160,7 +165,7 @@ class _Reader:
         tensor = Tensor(
             name,
             tuple(1 if size == -1 else size for size in shape) if -1 in shape else shape,
-            schema.TYPES[kind],
+            options.dtype(kind, f"tensor {name!r}"),
             variable=record["is_variable"],
             index=index,
             storage=kind if kind in schema.NARROW_BITS else None,
@@ -172,10 +177,12 @@ class _Reader:
         limits.check_shape(f"tensor {name!r}", tensor.shape, tensor.dtype.itemsize, constant=True)
         if record["external_buffer"]:
             raise ModelError(
-                f"{tensor!r} is stored in another file; export the model with its weights inside"
+                f"{tensor!r} is in another file (external_buffer); export the model with its weights inside"
             )
         if not written:
             tensor.data = self.constant(tensor, record)
+        elif record["sparsity"]:
+            raise ModelError(f"tensor {name!r} has a sparsity, which only constants may have")
         elif tensor.storage and tensor.dtype.kind != "f":
             raise ModelError(f"tensor {name!r} is computed in {kind}, which only constants may have")
         if tensor.variable and tensor.data is not None:
@@ -208,10 +215,10 @@ class _Reader:
         return values.reshape(tensor.shape)
 
     def blockwise(self, tensor: Tensor, tensors: list[Tensor], scheme: str, details: Record) -> None:
-        if scheme != "BlockwiseQuantization" or details["block_shape"]:
-            raise ModelError(
-                f"{tensor!r} is not quantized by tensor, by channel or by blocks of its last axis"
-            )
+        if scheme != "BlockwiseQuantization":
+            raise unknown(f"{tensor!r} has {scheme or f'QuantizationDetails of type {details[UNKNOWN_TAG]}'}")
+        if details["block_shape"]:
+            raise unknown(f"{tensor!r} is quantized with a block_shape")
         self.spend(4 * tensor.size)
         scales = _pick(tensors, details["scales"], "tensor")
         zero_points = None if (index := details["zero_points"]) < 0 else _pick(tensors, index, "tensor")
@@ -221,26 +228,27 @@ class _Reader:
         operator, version = _pick(self.operators, record["opcode_index"], "operator code")
         inputs = [None if i == -1 else _pick(tensors, i, "tensor") for i in record["inputs"] or ()]
         outputs = [_pick(tensors, i, "tensor") for i in record["outputs"] or ()]
-        attributes = self.attributes(operator, record)
+        where = f"node {position} ({operator})"
+        options.check_version(operator, version, where)
+        attributes = self.attributes(operator, record, where)
         if record["intermediates"]:
             attributes["intermediates"] = tuple(_pick(tensors, i, "tensor") for i in record["intermediates"])
-        return Node(operator, inputs, outputs, attributes, (position,), version)
+        node = Node(operator, inputs, outputs, attributes, (position,), version)
+        options.check_implied(node, where)
+        return node
 
-    def attributes(self, operator: str, record: Record) -> dict[str, Any]:
+    def attributes(self, operator: str, record: Record, where: str) -> Record:
         if operator not in schema.CODES:
             large = self.outside(record["large_custom_options_offset"], record["large_custom_options_size"])
             return {"custom_options": self.copy(large or record["custom_options"] or self.data[:0])}
-        field, table = schema.OPTIONS.get(operator, ("", ""))
-        stored, options = record.get(field) or NO_MEMBER
-        if stored != table:
-            return {}  # As in LiteRT, another operator's options count as none.
-        attributes: dict[str, Any] = {}
+        table, fields = options.stored(operator, record, where)
+        attributes: Record = {}
         for _, name, kind, _ in schema.SCHEMA.fields(table):
-            value = options[name]
+            value = fields[name]
             if name.endswith("_subgraph_index"):
                 attributes[name.removesuffix("_index")] = _pick(self.graphs, value, "subgraph")
             elif kind == "TensorType":
-                attributes[name] = schema.TYPES[value]
+                attributes[name] = options.dtype(value, f"the {name} of {where}")
             elif value is not None:
                 attributes[name] = self.copy(value) if kind == "bytes" else value
         return attributes

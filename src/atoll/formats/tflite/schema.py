@@ -1,10 +1,8 @@
-"""The parts of the .tflite schema that atoll uses. A test holds them against LiteRT's own bindings."""
-
-from typing import Any
+"""The .tflite schema. Tests hold it against LiteRT's own bindings, and give the reason for each `-`."""
 
 import numpy as np
 
-from atoll.formats.tflite.flatbuffer import Schema
+from atoll.formats.flatbuffer import Schema
 from atoll.graph.tensor import RESOURCE, STRING, VARIANT
 
 IDENTIFIER = b"TFL3"
@@ -44,7 +42,7 @@ CODES = {name: code for code, name in enumerate(BUILTINS)}
 CUSTOM_PREFIX = "CUSTOM:"  # Sets a custom operator apart from a builtin of the same name.
 
 # In the order of their codes, each with the type that holds it in a graph.
-_TYPES: dict[str, Any] = {
+_TYPES: dict[str, str | np.dtype] = {
     "FLOAT32": "float32", "FLOAT16": "float16", "INT32": "int32", "UINT8": "uint8", "INT64": "int64",
     "STRING": STRING, "BOOL": "bool", "INT16": "int16", "COMPLEX64": "complex64", "INT8": "int8",
     "FLOAT64": "float64", "COMPLEX128": "complex128", "UINT64": "uint64", "RESOURCE": RESOURCE,
@@ -53,6 +51,7 @@ _TYPES: dict[str, Any] = {
 }  # fmt: skip
 TYPES: dict[str, np.dtype] = {name: np.dtype(dtype) for name, dtype in _TYPES.items()}
 NARROW_BITS = {"INT4": 4, "BFLOAT16": 16, "INT2": 2, "UINT4": 4}  # The types that are widened when read.
+_REFUSED_TYPES = ["FLOAT8_E4M3FN", "FLOAT8_E5M2"]  # Their codes follow the others'.
 
 _ACTIVATION = "fused_activation_function:ActivationFunctionType"
 _WINDOW = "padding:Padding stride_w:int stride_h:int"
@@ -72,7 +71,8 @@ _OPTIONS = [
     (6, "SVDF", "SVDF", f"rank:int {_ACTIVATION} {_HYBRID}"),
     (7, "RNN", "RNN", f"{_ACTIVATION} {_HYBRID}"),
     (8, "FullyConnected", "FULLY_CONNECTED",
-     f"{_ACTIVATION} weights_format:FullyConnectedOptionsWeightsFormat keep_num_dims:bool {_HYBRID} {_BIAS}"),
+     f"{_ACTIVATION} weights_format:FullyConnectedOptionsWeightsFormat keep_num_dims:bool {_HYBRID} {_BIAS} "
+     "quant_spec:bytes"),
     (9, "Softmax", "SOFTMAX", "beta:float"),
     (10, "Concatenation", "CONCATENATION", f"axis:int {_ACTIVATION}"),
     (11, "Add", "ADD", f"{_ACTIVATION} pot_scale_int16:bool=1"),
@@ -135,8 +135,13 @@ _OPTIONS = [
 _OPTIONS_2 = [
     (20, "ReduceWindow", "REDUCE_WINDOW", "reduce_function:ReduceWindowFunction"),
     (21, "StableHLOComposite", "STABLEHLO_COMPOSITE",
-     "name:string decomposition_subgraph_index:int composite_attributes:bytes - version:int"),
+     "name:string decomposition_subgraph_index:int composite_attributes:bytes "
+     "composite_attributes_format:CustomOptionsFormat version:int"),
 ]  # fmt: skip
+# The last tag of each union of options. Those that are missing above have no fields, or belong to operators
+# whose options atoll does not read.
+LAST_TAGS = {"builtin_options": 126, "builtin_options_2": 23}
+REFUSED_OPTIONS = ("quant_spec",)  # It names a scheme of quantization that overrides the tensors' own.
 
 # For each operator that has options, the Operator field that holds them and their table.
 OPTIONS = {
@@ -146,35 +151,40 @@ OPTIONS = {
     for operator in operators.split()
 }
 
+_STRUCTURE = {
+    "Model": "version:uint operator_codes:[OperatorCode] subgraphs:[SubGraph] description:string "
+    "buffers:[Buffer] - metadata:[Metadata] signature_defs:[SignatureDef] - -",
+    "OperatorCode": "deprecated_builtin_code:byte custom_code:string version:int=1 builtin_code:int",
+    "SubGraph": "tensors:[Tensor] inputs:[int] outputs:[int] operators:[Operator] name:string -",
+    "Tensor": "shape:[int] type:TensorType buffer:uint name:string quantization:QuantizationParameters "
+    "is_variable:bool sparsity:SparsityParameters shape_signature:[int] has_rank:bool - "
+    "external_buffer:uint",
+    "QuantizationParameters": "- - scale:[float] zero_point:[long] details:QuantizationDetails "
+    "quantized_dimension:int",
+    "CustomQuantization": "-",
+    "MultiAxisQuantization": "- - - -",
+    "BlockwiseQuantization": "scales:int zero_points:int block_size:int block_shape:[int]",
+    "SparsityParameters": "traversal_order:[int] block_map:[int] dim_metadata:[DimensionMetadata]",
+    "DimensionMetadata": "format:DimensionType dense_size:int array_segments:SparseIndexVector "
+    "array_indices:SparseIndexVector",
+    "Int32Vector": "values:[int]",
+    "Uint16Vector": "values:[ushort]",
+    "Uint8Vector": "values:[ubyte]",
+    "Operator": "opcode_index:uint inputs:[int] outputs:[int] builtin_options:BuiltinOptions "
+    "custom_options:bytes custom_options_format:CustomOptionsFormat - intermediates:[int] "
+    "large_custom_options_offset:ulong large_custom_options_size:ulong "
+    "builtin_options_2:BuiltinOptions2 -",
+    "Buffer": "data:bytes offset:ulong size:ulong",
+    "Metadata": "name:string buffer:uint",
+    "SignatureDef": "inputs:[TensorMap] outputs:[TensorMap] signature_key:string - subgraph_index:uint",
+    "TensorMap": "name:string tensor_index:uint",
+}
+
 SCHEMA = Schema(
-    tables={
-        "Model": "version:uint operator_codes:[OperatorCode] subgraphs:[SubGraph] description:string "
-        "buffers:[Buffer] - metadata:[Metadata] signature_defs:[SignatureDef]",
-        "OperatorCode": "deprecated_builtin_code:byte custom_code:string version:int=1 builtin_code:int",
-        "SubGraph": "tensors:[Tensor] inputs:[int] outputs:[int] operators:[Operator] name:string",
-        "Tensor": "shape:[int] type:TensorType buffer:uint name:string quantization:QuantizationParameters "
-        "is_variable:bool sparsity:SparsityParameters shape_signature:[int] has_rank:bool - "
-        "external_buffer:uint",
-        "QuantizationParameters": "- - scale:[float] zero_point:[long] details:QuantizationDetails "
-        "quantized_dimension:int",
-        "BlockwiseQuantization": "scales:int zero_points:int block_size:int block_shape:[int]",
-        "SparsityParameters": "traversal_order:[int] block_map:[int] dim_metadata:[DimensionMetadata]",
-        "DimensionMetadata": "format:DimensionType dense_size:int array_segments:SparseIndexVector "
-        "array_indices:SparseIndexVector",
-        "Int32Vector": "values:[int]",
-        "Uint16Vector": "values:[ushort]",
-        "Uint8Vector": "values:[ubyte]",
-        "Operator": "opcode_index:uint inputs:[int] outputs:[int] builtin_options:BuiltinOptions "
-        "custom_options:bytes - - intermediates:[int] large_custom_options_offset:ulong "
-        "large_custom_options_size:ulong builtin_options_2:BuiltinOptions2",
-        "Buffer": "data:bytes offset:ulong size:ulong",
-        "Metadata": "name:string buffer:uint",
-        "SignatureDef": "inputs:[TensorMap] outputs:[TensorMap] signature_key:string - subgraph_index:uint",
-        "TensorMap": "name:string tensor_index:uint",
-        **{f"{table}Options": fields for _, table, _, fields in _OPTIONS + _OPTIONS_2},
-    },
+    tables=_STRUCTURE | {f"{table}Options": fields for _, table, _, fields in _OPTIONS + _OPTIONS_2},
     enums={
-        "TensorType": list(TYPES),
+        "TensorType": [*TYPES, *_REFUSED_TYPES],
+        "CustomOptionsFormat": ["FLEXBUFFERS"],
         "Padding": ["SAME", "VALID"],
         "ActivationFunctionType": ["NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT"],
         "LSHProjectionType": ["UNKNOWN", "SPARSE", "DENSE"],
@@ -188,10 +198,16 @@ SCHEMA = Schema(
     unions={
         "BuiltinOptions": {tag: f"{table}Options" for tag, table, _, _ in _OPTIONS},
         "BuiltinOptions2": {tag: f"{table}Options" for tag, table, _, _ in _OPTIONS_2},
-        "QuantizationDetails": {2: "BlockwiseQuantization"},
+        "QuantizationDetails": {
+            1: "CustomQuantization",
+            2: "BlockwiseQuantization",
+            3: "MultiAxisQuantization",
+        },
         "SparseIndexVector": {1: "Int32Vector", 2: "Uint16Vector", 3: "Uint8Vector"},
     },
     wide=["ReduceWindowFunction"],
+    closed=_STRUCTURE,  # Options are checked with their node, so that a refusal can name it.
 )
 
+COMPRESSION = "COMPRESSION_METADATA"  # The entry by which LiteRT for Microcontrollers makes weights indices.
 MAXIMA = "atoll.maxima"  # The metadata entry that bounds dynamic dimensions, which the schema cannot.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from atoll.errors import ModelError
-from atoll.formats.tflite import attachments, constants, schema
-from atoll.formats.tflite.flatbuffer import Record
+from atoll.formats.flatbuffer import Record, Value
+from atoll.formats.tflite import attachments, constants, options, schema
 from atoll.graph import Graph, Node, Signature, Tensor
 from atoll.graph.verify import verify
 
@@ -29,7 +29,7 @@ def write(graph: Graph) -> bytes:
     return _Writer(graph).model()
 
 
-def custom_options(attributes: Mapping[str, Any]) -> bytes:
+def custom_options(attributes: Mapping[str, Value]) -> bytes:
     """A custom operator's options: the bytes that it has, or else its attributes as a FlexBuffer map."""
     named = {k: v for k, v in attributes.items() if k not in ("custom_options", "intermediates")}
     if attributes.get("custom_options") or not named:
@@ -53,6 +53,8 @@ def builtin_options(node: Node) -> Record:
     table = schema.OPTIONS.get(node.operator, ("", ""))[1]
     record, names = {}, []
     for _, field, kind, _ in schema.SCHEMA.fields(table):
+        if field in schema.REFUSED_OPTIONS:
+            continue
         names.append(name := field.removesuffix("_index"))
         value = attributes.get(name)
         if name.endswith("_subgraph"):
@@ -100,12 +102,12 @@ class _Writer:
         self.codes: _Numbering[tuple[str, int]] = _Numbering()
         self.tensors: dict[Graph, _Numbering[Tensor]] = {}
         self.buffers: list[bytes | memoryview] = [b""]
-        self.shared: dict[tuple[Any, ...], int] = {}
+        self.shared: dict[Hashable, int] = {}
         self.maxima: list[tuple[int, int, list[int]]] = []
 
     def model(self) -> bytes:
         subgraphs = [self.subgraph(graph) for graph in self.graphs.items]  # The list grows meanwhile.
-        opaque = sorted({name for name, _ in self.codes.items if _has_unread_options(name)})
+        opaque = sorted({name for name, _ in self.codes.items if options.is_opaque(name)})
         if opaque:
             raise ModelError(f"the model has operators that atoll does not support: {', '.join(opaque)}")
         metadata = dict(self.main.metadata)
@@ -203,11 +205,11 @@ class _Writer:
         }
         if node.operator not in schema.CODES:
             record["custom_options"] = custom_options(node.attributes) or None
-        elif options := builtin_options(node):
+        elif fields := builtin_options(node):
             field, table = schema.OPTIONS[node.operator]
             record[field] = (
                 table,
-                {k: self.graphs(v) if isinstance(v, Graph) else v for k, v in options.items()},
+                {k: self.graphs(v) if isinstance(v, Graph) else v for k, v in fields.items()},
             )
         return record
 
@@ -223,28 +225,23 @@ class _Writer:
         return record
 
 
-def _implied(node: Node) -> dict[str, Any]:
-    """Attributes that only repeat what the node's tensors say, but which LiteRT reads."""
-    if not node.outputs:
-        return {}
-    implied: dict[str, Any] = dict.fromkeys(
-        ("output_type", "out_type", "idx_out_type"), node.outputs[-1].dtype
-    )
-    implied.update(num_splits=len(node.outputs), num=len(node.outputs), values_count=len(node.inputs))
-    if node.operator == "DEPTHWISE_CONV_2D" and [tensor.rank for tensor in node.operands[:2]] == [4, 4]:
+def _implied(node: Node) -> dict[str, int | np.dtype]:
+    implied = options.implied(node)
+    # Some of LiteRT's delegates read this one too, though converters have written it wrongly.
+    if (
+        implied
+        and node.operator == "DEPTHWISE_CONV_2D"
+        and [tensor.rank for tensor in node.operands[:2]] == [4, 4]
+    ):
         implied["depth_multiplier"] = node.operands[1].shape[3] // max(node.operands[0].shape[3], 1)
     return implied
 
 
-def _type_name(dtype: Any) -> str | None:
+def _type_name(dtype: Value) -> str | None:
     try:
         return _TYPE_NAMES.get(np.dtype(dtype))
     except TypeError:
         return None
-
-
-def _has_unread_options(operator: str) -> bool:
-    return operator.startswith(("STABLEHLO_", "BUILTIN_")) and operator not in schema.OPTIONS
 
 
 def _operator_code(operator: str, version: int) -> Record:
