@@ -16,10 +16,13 @@ import pytest
 import zmq
 
 import atoll
-from atoll.service import client, endpoints, messages, native
+from atoll.service import connection, endpoints, messages, nets, remote
 from atoll.service.listener import Listener
-from atoll.service.store import Recent, Settings
+from atoll.service.native import NativeHandler
+from atoll.service.settings import ServiceSettings
+from atoll.service.store import Resources
 from atoll.tflite import Interpreter, load_delegate
+from tests.service.clients import key_of
 from tests.tflite import models
 
 
@@ -62,8 +65,8 @@ def test_a_remote_net_is_like_a_local_one(service, local):
     ],
 )
 def test_settings_reach_the_service(service, model, settings, given):
-    remote = atoll.compile(model(), devices=service.devices, **settings)
-    assert_equal(remote.run(*given), atoll.compile(model(), **settings).run(*given))
+    served = atoll.compile(model(), devices=service.devices, **settings)
+    assert_equal(served.run(*given), atoll.compile(model(), **settings).run(*given))
 
 
 def test_errors_keep_their_types(service):
@@ -111,41 +114,92 @@ def test_a_deadline_holds_and_a_slow_client_blocks_no_other(service, local):
     assert slow.run(np.int64(3), timeout=10) == [3]
 
 
-def test_priority_and_deadline_reach_the_scheduler(tmp_path_factory, monkeypatch):
-    seen, run = [], native._Served.run
-    monkeypatch.setattr(
-        native._Served, "run", lambda *given, **named: seen.append(named) or run(*given, **named)
-    )
-    listener = Listener("tcp://127.0.0.1:*", native.NativeHandler(Settings()), mode=0o600, max_frame=1 << 20)
-    try:
-        net = atoll.compile(models.dense(), devices=[f"service:{listener.endpoint}"], priority="low")
-        net.run(*inputs())
-        net.run(*inputs(), priority="high", timeout=100)
-    finally:
-        listener.close()
-    assert seen == [{"priority": 2, "timeout": None}, {"priority": 0, "timeout": pytest.approx(95, abs=5)}]
+@pytest.fixture
+def here():
+    """The devices of a service in this process, over TCP."""
+    resources = Resources(ServiceSettings(), 500_000_000)
+    listener = Listener("tcp://127.0.0.1:*", NativeHandler(resources), resources.inbox, 0o600)
+    yield [f"service:{listener.endpoint}"]
+    listener.close()
+
+
+def test_priority_and_deadline_reach_the_scheduler(here, monkeypatch):
+    seen, run = [], nets.run_stream
+    monkeypatch.setattr(nets, "run_stream", lambda *given: seen.append(given[2]) or run(*given))
+    net = atoll.compile(models.dense(), devices=here, priority="low")
+    net.run(*inputs())
+    net.run(*inputs(), priority="high", timeout=100)
+    assert [request.level for request in seen] == [2, 0]
+    first, second = ((request.deadline - request.created) / 1e9 for request in seen)
+    assert first > 1e6
+    assert second == pytest.approx(95, abs=5)
+
+
+@pytest.mark.parametrize(("asked", "given"), [(None, 60), (1000, 60), (3, 3)])
+def test_the_service_caps_loops(here, monkeypatch, asked, given):
+    seen, build = [], nets.compile_net
+    monkeypatch.setattr(nets, "compile_net", lambda *a, **named: seen.append(named) or build(*a, **named))
+    assert atoll.compile(models.loop(), devices=here, loop_timeout=asked).run(np.int64(3)) == [3]
+    assert [settings["loop_timeout"] for settings in seen] == [given]
+
+
+def test_a_model_is_compiled_once_however_many_ask(here, monkeypatch):
+    made, build, all_asking = [], nets.compile_net, threading.Barrier(4)
+    monkeypatch.setattr(nets, "compile_net", lambda *a, **k: made.append(time.sleep(0.05)) or build(*a, **k))
+
+    def ask(_):
+        all_asking.wait()
+        return atoll.compile(models.dense(), devices=here)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(list(pool.map(ask, range(4)))) == 4
+    assert len(made) == 1
+
+
+def test_a_short_timeout_does_not_keep_a_model_from_coming_back(start_service, local, tmp_path):
+    service = start_service()
+    net = atoll.compile(models.dense(), devices=service.devices)
+    service.kill()
+    service.variables = {"ATOLL_CACHE_DIR": str(tmp_path)}  # So compiling takes far longer than a frame.
+    service.start()
+    give_up = time.monotonic() + 60
+    while isinstance((frame := net.submit(*inputs(), timeout=0.05)).exception(), atoll.DeadlineError):
+        assert time.monotonic() < give_up
+    assert_equal(frame.result(), local.run(*inputs()))
+
+
+def test_a_service_that_hangs_counts_as_gone_but_a_busy_one_does_not(start_service, monkeypatch):
+    service = start_service()
+    net = atoll.compile(models.loop(), devices=service.devices, loop_timeout=None)
+    monkeypatch.setattr(connection, "PROBE_SECONDS", 0.05)
+    monkeypatch.setattr(connection, "HUNG_SECONDS", 1)
+    running = net.submit(np.int64(2**62))
+    time.sleep(1.5)
+    assert not running.done()
+    service.process.send_signal(signal.SIGSTOP)
+    assert "no service answers" in str(running.exception(30))
 
 
 def test_clients_and_their_state_survive_restarts(start_service):
     service = start_service()
-    remote, local = (atoll.compile(models.counter(), devices=devices) for devices in (service.devices, None))
+    served, local = (atoll.compile(models.counter(), devices=devices) for devices in (service.devices, None))
     one = np.ones(2, "f")
-    assert_equal(remote.run(one), local.run(one))
+    assert_equal(served.run(one), local.run(one))
     service.kill()
     service.start()
-    assert_equal(remote.run(one), local.run(one))
+    assert_equal(served.run(one), local.run(one))
 
     service.process.send_signal(signal.SIGSTOP)  # So that it dies with a request unanswered.
-    waiting = remote.submit(one)
+    waiting = served.submit(one)
     time.sleep(0.2)
     service.kill()
     service.start()
     assert_equal(waiting.result(60), local.run(one))
-    assert remote.stream().run(one)[0].tolist() == [-11, -21]
+    assert served.stream().run(one)[0].tolist() == [-11, -21]
 
 
 def test_no_service_is_an_error_that_says_what_to_do(start_service, monkeypatch):
-    monkeypatch.setattr(client, "RESTART_PATIENCE", 0.3)
+    monkeypatch.setattr(remote, "RESTART_PATIENCE", 0.3)
     service = start_service()
     net = atoll.compile(models.dense(), devices=service.devices)
     service.process.terminate()
@@ -153,7 +207,7 @@ def test_no_service_is_an_error_that_says_what_to_do(start_service, monkeypatch)
     assert [path.name for path in service.folder.iterdir()] == ["log"]
     with pytest.raises(atoll.DeadlineError):
         net.run(*inputs(), timeout=0.05)
-    monkeypatch.setattr(client, "FIRST_PATIENCE", 0.1)
+    monkeypatch.setattr(remote, "FIRST_PATIENCE", 0.1)
     for attempt in (
         lambda: net.run(*inputs()),
         lambda: atoll.compile(models.dense(), devices=service.devices),
@@ -175,20 +229,24 @@ def test_limits(start_service, local):
 
 def test_malformed_messages_harm_no_one(service, local):
     net = atoll.compile(models.dense(), devices=service.devices)
-    key = net._core.first.executable.steps[0].program._key
-    compiling = {"version": messages.VERSION, "model": "0" * 64, "settings": {}}
+    key = key_of(net)
+    compiling = {"version": messages.VERSION, "open": [["0" * 64, 4]], "name": "", "settings": {}}
     running = {"net": key, "priority": 1}
     requests = [[b""], [b"\xff"], [b"[]"], [b"[" * 100_000], [b" " * (2 << 20)]]
     for header, *frames in [
         [{}],
         [{**compiling, "version": 0}],
-        [{**compiling, "model": ["../x"]}],
+        [{**compiling, "open": ["../x"]}],
+        [{**compiling, "open": []}],
+        [compiling, b"else"],
+        [{"claim": [1, 2, "3"]}],
         *([{**compiling, "settings": {name: "/tmp"}}] for name in ("cache", "fallback", "devices")),
         [{"net": 5}],
         [running],
-        [running, bytes(16), bytes(13)],
-        [{**running, "priority": -1}, bytes(16), bytes(12)],
-        [{**running, "timeout": float("nan")}, bytes(16), bytes(12)],
+        [running, bytes(33)],
+        [running, bytes(16), bytes(16)],
+        [{**running, "priority": -1}, bytes(32)],
+        [{**running, "timeout": float("nan")}, bytes(32)],
     ]:
         requests.append([messages.encode(header), *frames])
     with zmq.Context() as context, context.socket(zmq.REQ) as asker, context.socket(zmq.DEALER) as rude:
@@ -197,7 +255,7 @@ def test_malformed_messages_harm_no_one(service, local):
             socket.connect(service.endpoint)
         rude.send(b"no empty frame")
         for _ in range(500):  # It never reads a reply, and then it is gone.
-            rude.send_multipart([b"", messages.encode(running), bytes(16), bytes(12)])
+            rude.send_multipart([b"", messages.encode(running), bytes(32)])
         for request in requests:
             asker.send_multipart(request)
             assert json.loads(asker.recv())["error"] in ("InputError", "DeviceError")
@@ -208,7 +266,7 @@ def test_malformed_messages_harm_no_one(service, local):
 def test_one_variable_sends_the_drop_in_to_the_service(start_service, monkeypatch):
     service = start_service()
     monkeypatch.setenv("ATOLL_SERVICE", service.endpoint)
-    monkeypatch.setattr(client, "RESTART_PATIENCE", 0.1)
+    monkeypatch.setattr(remote, "RESTART_PATIENCE", 0.1)
     delegates = [load_delegate("libedgetpu.so.1", {"device": "usb:0"})]  # The service has the Coral.
     interpreter = Interpreter(model_content=models.counter(), experimental_delegates=delegates)
     add, read = map(interpreter.get_signature_runner, ("add", "read"))
@@ -226,7 +284,7 @@ def test_the_sockets_are_private_and_never_taken_over(service):
     assert second.returncode == 1
     assert "already listening" in second.stderr
     with pytest.raises(atoll.DeviceError, match="is not a socket"):
-        Listener(f"ipc://{service.log}", None, mode=0o600, max_frame=1)
+        Listener(f"ipc://{service.log}", None, None, 0o600)
     assert service.log.is_file()
 
 
@@ -242,19 +300,3 @@ def test_endpoints(tmp_path, monkeypatch):
     (tmp_path / "atoll").chmod(0o777)
     with pytest.raises(atoll.DeviceError, match="others can write"):
         endpoints.resolve(None)
-
-
-def test_a_model_is_compiled_once_however_many_ask():
-    recent, made, all_asking = Recent(2), [], threading.Barrier(4)
-
-    def make():
-        made.append(time.sleep(0.05))
-        return "net"
-
-    def ask(_):
-        all_asking.wait()
-        return recent.obtain("key", make)
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(ask, range(4))) == ["net"] * 4
-    assert len(made) == 1

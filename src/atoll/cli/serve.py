@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
@@ -33,6 +34,12 @@ def serve(
     threads: Annotated[int | None, typer.Option(min=1, help="The most threads for one request.")] = None,
     mode: Annotated[str, typer.Option(help="The sockets' permissions: 660 admits your group too.")] = "600",
     max_model_size: Annotated[float, typer.Option(min=0, max=2000, help="Of an upload, in MB.")] = 256,
+    max_memory: Annotated[
+        float | None,
+        typer.Option(
+            min=1, help="For models and requests, in MB. The default suits the machine or container."
+        ),
+    ] = None,
     max_models: Annotated[int, typer.Option(min=1, help="Kept in memory, for each endpoint.")] = 32,
 ) -> None:
     """Share the devices and the scheduler between programs, Frigate among them."""
@@ -40,11 +47,12 @@ def serve(
 
     from atoll.compiler import twin
     from atoll.compiler.candidates import Candidates
-    from atoll.service import connection, endpoints  # noqa: F401 (It explains a missing pyzmq.)
+    from atoll.service import endpoints
     from atoll.service.frigate import FrigateHandler
     from atoll.service.listener import Handler, Listener
     from atoll.service.native import NativeHandler
-    from atoll.service.store import Settings
+    from atoll.service.settings import ServiceSettings, default_memory
+    from atoll.service.store import Resources
 
     if len(mode) not in (3, 4) or mode.strip("01234567") or not mode.isdecimal():
         raise typer.BadParameter("write three octal digits, such as 660", param_hint="--mode")
@@ -56,15 +64,16 @@ def serve(
         os.environ[twin.VARIABLE] = os.pathsep.join(named)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("atoll.service").setLevel(logging.INFO)
-    # While one thread compiles, the others would wait 5 ms for the interpreter after each call to ZeroMQ.
+    # While one thread compiles, the others would wait 5 ms for the interpreter after each use of a socket.
     sys.setswitchinterval(0.0002)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    settings = Settings(device or None, threads, round(max_model_size * 1e6), max_models)
+    settings = ServiceSettings(device or None, threads, round(max_model_size * 1e6), max_models)
+    resources = Resources(settings, round(max_memory * 1e6) if max_memory else default_memory())
     with ExitStack() as listeners:
 
         def listen(name: str, address: str, handler: Handler) -> None:
-            listener = Listener(address, handler, mode=int(mode, 8), max_frame=settings.max_frame_bytes)
+            listener = Listener(address, handler, resources.inbox, int(mode, 8))
             listeners.enter_context(closing(listener))
             note(f"{name}: listening on {listener.endpoint}")
             if not endpoints.socket_file(address):
@@ -72,14 +81,15 @@ def serve(
 
         try:
             if frigate:
-                listen("Frigate", endpoints.resolve(frigate), FrigateHandler(settings, model))
+                listen("Frigate", endpoints.resolve(frigate), FrigateHandler(resources, model))
             try:
-                listen("atoll", endpoints.resolve(endpoint), NativeHandler(settings))
+                listen("atoll", endpoints.resolve(endpoint), NativeHandler(resources))
             except (DeviceError, OSError) as error:
                 if endpoint or not frigate:
                     raise
                 note(f"warning: serving only Frigate, because {explain(error)}")
             while True:
-                signal.pause()
+                time.sleep(1)
+                resources.sweep()
         except KeyboardInterrupt:
             pass

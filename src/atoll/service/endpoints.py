@@ -6,17 +6,14 @@ import os
 import socket
 import stat
 import warnings
-from typing import TYPE_CHECKING
 
 from atoll import system
 from atoll.errors import DeviceError, InputError
-
-if TYPE_CHECKING:
-    import zmq
+from atoll.service.wire import OwnedSocket
 
 
 def resolve(endpoint: str | None) -> str:
-    """The ZeroMQ address that a user means: theirs, else `ATOLL_SERVICE`'s, else the user's own socket."""
+    """The endpoint that a user means: theirs, else `ATOLL_SERVICE`'s, else the user's own socket."""
     endpoint = endpoint or os.environ.get("ATOLL_SERVICE", "")
     if endpoint in ("", "0", "1"):
         return f"ipc://{_private_folder()}/service"
@@ -33,23 +30,41 @@ def socket_file(endpoint: str) -> str | None:
     return path if scheme == "ipc" and not path.startswith("@") else None
 
 
-def bind(listener: zmq.Socket, endpoint: str, mode: int) -> None:
-    """Listen, on a file that has the permissions `mode` from its first moment."""
-    import zmq
+def address(endpoint: str) -> tuple[socket.AddressFamily, str | tuple[str, int]]:
+    scheme, _, place = endpoint.partition("://")
+    if scheme == "ipc":
+        return socket.AF_UNIX, socket_file(endpoint) or f"\0{place[1:]}"
+    host, _, port = place.rpartition(":")
+    if not host or not (port == "*" or (port.isdecimal() and int(port) < 1 << 16)):
+        raise InputError(f"{endpoint!r} is not an endpoint; write tcp://host:port")
+    number = 0 if port == "*" else int(port)
+    if host.startswith("["):
+        return socket.AF_INET6, (host.strip("[]"), number)
+    return socket.AF_INET, ("0.0.0.0" if host == "*" else host, number)
 
-    if path := socket_file(endpoint):
-        _check_free(path)
-    before = os.umask(0o777 & ~mode)
+
+def listen(endpoint: str, mode: int) -> tuple[socket.socket, str]:
+    """A socket whose file has the permissions `mode` before anyone can connect, and its exact endpoint."""
+    family, place = address(endpoint)
+    path = socket_file(endpoint)
+    listener = OwnedSocket(family)
     try:
-        listener.bind(endpoint)
-    except zmq.ZMQError as error:
-        raise DeviceError(f"cannot listen on {endpoint}: {error.strerror}") from None
-    finally:
-        os.umask(before)
+        if path:
+            _clear(path)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(place)
+        if path:
+            os.chmod(path, mode)
+        listener.listen(socket.SOMAXCONN)
+    except OSError as error:
+        raise DeviceError(f"cannot listen on {endpoint}: {error.strerror or error}") from None
+    if family != socket.AF_UNIX:
+        endpoint = f"{endpoint.rpartition(':')[0]}:{listener.getsockname()[1]}"
+    return listener, endpoint
 
 
-def _check_free(path: str) -> None:
-    """ZeroMQ removes whatever lies at a path, which must be no more than a dead service's socket."""
+def _clear(path: str) -> None:
+    """Remove what lies at a path, which must be no more than a dead service's socket."""
     if not os.path.lexists(path):
         return
     if not stat.S_ISSOCK(os.lstat(path).st_mode):
@@ -57,6 +72,7 @@ def _check_free(path: str) -> None:
     with socket.socket(socket.AF_UNIX) as probe:
         if probe.connect_ex(path) == 0:
             raise DeviceError(f"a service is already listening on {path}; stop it or choose another endpoint")
+    os.unlink(path)
 
 
 def _private_folder() -> str:

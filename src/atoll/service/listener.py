@@ -1,111 +1,228 @@
-"""Answers a ZeroMQ socket's requests, many at once, whatever protocol they speak."""
+"""Answers an endpoint's requests, many at once, whatever protocol they speak."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
+import select
 import threading
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections import Counter
+from contextlib import suppress
+from time import monotonic, sleep
+from typing import Protocol
 
-import zmq
-
-from atoll import system
-from atoll.errors import DeviceError, Error
-from atoll.service import endpoints
-from atoll.service.connection import BUFFER_BYTES, has_message, receive, send
+from atoll.errors import DeviceError, Error, InputError
+from atoll.service import endpoints, host, messages
+from atoll.service.errands import Errand, Peer
+from atoll.service.ledger import Charge, Ledger
+from atoll.service.messages import Header
+from atoll.service.wire import OwnedSocket, Wire
 
 log = logging.getLogger("atoll.service")
 
-MAX_REQUESTS = 256  # At once, from all clients together.
+MAX_CONNECTIONS = 512
+MAX_FRAMES = 16  # A message has use for three. Whoever sends a few more is told so, and then hung up on.
+SMALL_BYTES = 4096  # A frame up to this size is part of what any connection costs.
+_MEDIUM = 1
 
 
 class Handler(Protocol):
-    def answer(self, client: bytes, frames: Sequence[memoryview]) -> Sequence[Any] | None:
-        """The reply's frames, or None for no reply. Called from many threads."""
+    """Called from many threads."""
 
-    def refuse(self, error: Error) -> Sequence[Any]:
+    def urgency(self, header: Header) -> tuple[int, float | None]:
+        """A request's priority and timeout."""
+
+    def answer(self, errand: Errand, header: Header, body: memoryview | None) -> bytes | None:
+        """A short reply, or None if there is none or it has been sent with `errand.reply`."""
+
+    def refuse(self, errand: Errand, error: Error) -> bytes:
         """The reply to a request that failed."""
 
 
 class Listener:
-    """Idle threads all wait on the socket, and each answers the request that it received.
+    """Each connection has a thread, which reads a request, runs it and replies, so no other has to wake.
 
-    Handing requests to workers and their replies back would wake two more threads each time, which costs
-    more than the rest of the service. A client has one request in progress, so none can use up the threads.
+    One more thread takes new connections, and stops the request of any that ends.
     """
 
-    def __init__(self, endpoint: str, handler: Handler, *, mode: int, max_frame: int) -> None:
-        self._handler = handler
-        socket: zmq.Socket = zmq.Context.instance().socket(zmq.ROUTER)
-        socket.maxmsgsize = max_frame
-        socket.rcvhwm = socket.sndhwm = 64
-        socket.rcvbuf = socket.sndbuf = BUFFER_BYTES
-        socket.linger = 0
-        self._socket = socket
-        try:
-            endpoints.bind(self._socket, endpoint, mode)
-        except Error:
-            self._socket.close()
-            raise
-        self.endpoint = socket.get_string(zmq.LAST_ENDPOINT)
-        self._lock = threading.Lock()  # Guards the socket and the two fields below.
-        self._busy: set[bytes] = set()
-        self._threads = 0
-        self._doorbell = system.Doorbell(socket.fileno())
-        self._add_thread()
+    def __init__(self, endpoint: str, handler: Handler, inbox: Ledger, mode: int) -> None:
+        self._handler, self._inbox = handler, inbox
+        # There may be two listeners, and models need descriptors too.
+        self._most = host.usable_descriptors(4 * MAX_CONNECTIONS) // 4
+        self._socket, self.endpoint = endpoints.listen(endpoint, mode)
+        self._socket.setblocking(False)
+        self._lock = threading.Lock()  # Guards the peers, and their descriptors against being closed.
+        self._peers: dict[int, Peer] = {}
+        self._closed = False
+        self._events = select.epoll()
+        self._events.register(self._socket, select.EPOLLIN)
+        self._watcher = threading.Thread(target=self._watch, name="atoll-listener", daemon=True)
+        self._watcher.start()
 
     def close(self) -> None:
-        """Stop listening. Requests in progress get no reply."""
-        with self._lock:
-            self._socket.close()
-        self._doorbell.ring()
+        """Stop listening. Requests in progress are stopped, and get no reply."""
         if path := endpoints.socket_file(self.endpoint):
-            with contextlib.suppress(FileNotFoundError):
+            with suppress(FileNotFoundError):
                 os.unlink(path)
-
-    def _add_thread(self) -> None:
-        self._threads += 1
-        threading.Thread(target=self._work, name="atoll-service", daemon=True).start()
-
-    def _work(self) -> None:
-        while not self._socket.closed:
-            if not self._serve_one():
-                self._doorbell.wait()
-        self._doorbell.ring()  # For the next thread to end.
-
-    def _serve_one(self) -> bool:
-        """Answer a request, if one is waiting."""
-        socket = self._socket
+        self._closed = True
+        self._socket.shutdown(2)  # Both ways, which wakes the watcher.
+        self._watcher.join()
+        self._events.close()
+        self._socket.close()
         with self._lock:
-            if socket.closed or not has_message(socket):
-                return False
-            identity, delimiter, *frames = receive(socket)
-            client = bytes(identity)
-            if len(delimiter) or client in self._busy:  # A REQ socket sends an empty frame first, and waits.
-                return True
-            if len(self._busy) == MAX_REQUESTS:
-                full = DeviceError(f"the service has {MAX_REQUESTS} requests in progress; try again later")
-                send(socket, [client, b"", *self._handler.refuse(full)])
-                return True
-            self._busy.add(client)
-            if len(self._busy) == self._threads:
-                self._add_thread()
-            if has_message(socket):  # The descriptor signals only once, however many messages have come.
-                self._doorbell.ring()
-        reply = self._answer(client, frames)
-        with self._lock:
-            self._busy.remove(client)
-            if reply is not None and not socket.closed:
-                send(socket, [client, b"", *reply])  # It is dropped if the client has gone.
-        return True
+            for peer in self._peers.values():
+                peer.dismiss()
 
-    def _answer(self, client: bytes, frames: Sequence[memoryview]) -> Sequence[Any] | None:
+    def _watch(self) -> None:
+        while not self._closed:
+            ready = dict(self._events.poll())
+            with self._lock:
+                for descriptor in ready.keys() & self._peers.keys():
+                    self._peers[descriptor].dismiss()
+            # Last, since a new connection may get the number of one that these events are about.
+            if self._socket.fileno() in ready and not self._closed:
+                try:
+                    self._accept()
+                except (BlockingIOError, ConnectionError):
+                    pass
+                except (OSError, RuntimeError) as error:  # Out of descriptors or threads.
+                    log.warning("cannot take a connection: %s", error)
+                    with self._lock:
+                        self._shed()
+                    sleep(0.05)
+
+    def _accept(self) -> None:
+        link = OwnedSocket(fileno=self._socket.accept()[0].detach())
         try:
-            return self._handler.answer(client, frames)
-        except Error as error:
-            return self._handler.refuse(error)
-        except Exception as error:
-            log.exception("a request failed")
-            return self._handler.refuse(DeviceError(f"the service failed: {error!r}"))
+            peer = Peer(Wire(link), host.origin(link))
+        except OSError:
+            return  # It has gone already.
+        with self._lock:
+            self._events.register(link, select.EPOLLRDHUP | select.EPOLLONESHOT)
+            self._peers[link.fileno()] = peer
+            if len(self._peers) > self._most:
+                self._shed()
+        try:
+            threading.Thread(target=self._serve, args=[peer], name="atoll-service", daemon=True).start()
+        except RuntimeError:
+            self._part(peer)
+            raise
+
+    def _shed(self) -> None:
+        """Hang up on the client that has most connections, on the one that it will miss least."""
+        peers = [peer for peer in self._peers.values() if not peer.gone]
+        counts = Counter(peer.client for peer in peers)
+
+        def worth(peer: Peer) -> tuple[int, bool, bool, float]:
+            return -counts[peer.client], peer.errand is not None, bool(peer.held), peer.active_at
+
+        if peers:
+            min(peers, key=worth).dismiss()
+
+    def _serve(self, peer: Peer) -> None:
+        try:
+            identity = peer.wire.greet(b"ROUTER", b"", peer.pause)
+            if isinstance(peer.client, str):
+                peer.client = peer.client, identity
+            while not peer.gone:
+                peer.wire.await_message()
+                if first := peer.wire.frame(peer.pause):
+                    self._serve_one(_Incoming(peer, self._inbox, *first))
+        except OSError:
+            pass  # The client has gone, has stalled, or speaks something else.
+        finally:
+            self._part(peer)
+
+    def _part(self, peer: Peer) -> None:
+        for let_go in peer.held.values():
+            let_go()
+        peer.held.clear()
+        with self._lock:
+            del self._peers[peer.wire.socket.fileno()]
+            peer.wire.socket.close()
+
+    def _serve_one(self, message: _Incoming) -> None:
+        peer = message.peer
+        if message.unread or not message.more:  # A request starts with an empty frame, and goes on.
+            return message.skip()
+        errand = None
+        try:
+            try:
+                header = messages.parse(message.header())
+                errand = message.begin(*self._handler.urgency(header))
+                reply = self._handler.answer(errand, header, message.body(errand))
+            except ConnectionError:
+                raise
+            except Exception as error:
+                if peer.gone:
+                    return
+                if not isinstance(error, Error):
+                    log.exception("a request failed")
+                known = error if isinstance(error, Error) else DeviceError(f"the service failed: {error!r}")
+                reply = self._handler.refuse(errand or Errand(peer, _MEDIUM), known)
+                del known  # Its traceback holds this frame, and the request's memory.
+        finally:
+            message.end()
+        message.skip()
+        if reply is not None:
+            peer.wire.send(reply, None, peer.pause)
+
+
+class _Incoming:
+    """A message as it arrives. Until there is memory for a frame, it stays with the kernel or the client."""
+
+    def __init__(self, peer: Peer, inbox: Ledger, size: int, more: bool) -> None:
+        self.peer, self._inbox = peer, inbox
+        self.unread, self.more = size, more
+        self._frames = 1
+        self._charges: list[Charge] = []
+
+    def begin(self, level: int, timeout: float | None) -> Errand:
+        self.end()
+        self.peer.errand = errand = Errand(self.peer, level, timeout)
+        if self.peer.gone:  # Whoever dismissed it may have looked too soon to see this errand.
+            raise ConnectionAbortedError
+        return errand
+
+    def header(self) -> bytes:
+        self._advance()
+        if self.unread > messages.MAX_HEADER_BYTES:
+            return b""
+        if self.unread > SMALL_BYTES:
+            self._reserve(self.begin(_MEDIUM, None))
+        size, self.unread = self.unread, 0
+        return self.peer.wire.take(size, self.peer.pause)
+
+    def body(self, errand: Errand) -> memoryview | None:
+        if not self.more:
+            return None
+        self._advance()
+        if self.more:
+            raise InputError("a request has one frame of JSON, and at most one more")
+        if self.unread > SMALL_BYTES:
+            self._reserve(errand)
+        size, self.unread = self.unread, 0
+        return self.peer.wire.read(size, self.peer.pause)
+
+    def end(self) -> None:
+        while self._charges:
+            self._inbox.release(self._charges.pop())
+        self.peer.errand, self.peer.active_at = None, monotonic()
+
+    def skip(self) -> None:
+        """Pass over whatever has not been read."""
+        while self.unread or self.more:
+            self.peer.wire.skip(self.unread, self.peer.pause)
+            self.unread = 0
+            if self.more:
+                self._advance()
+
+    def _advance(self) -> None:
+        self._frames += 1
+        if self._frames > MAX_FRAMES or not (frame := self.peer.wire.frame(self.peer.pause)):
+            raise ConnectionAbortedError
+        self.unread, self.more = frame
+
+    def _reserve(self, errand: Errand) -> None:
+        self._inbox.check("the message", self.unread)
+        self._charges.append(self._inbox.take(errand, self.unread))

@@ -1,11 +1,15 @@
-"""What clients and the service send: a frame of JSON, then frames of bytes. Nothing is ever unpickled.
+"""What clients and the service send: a frame of JSON, then at most one of bytes. Nothing is ever unpickled.
 
-compile: {"model": digest, "twin": digest or null, "settings": {...}}, then those two files if they were
-         asked for. The reply describes the net and gives its key, then has the initial state.
-run:     {"net": key, "priority": level, "timeout": seconds or null}, then the inputs and the state.
-         The reply is {"shapes": [...]}, then the outputs and the new state.
+open:  {"open": [[digest, size], ...], "name": text, "settings": {...}}, for a model and perhaps its twin,
+       then those files if they were asked for. The reply is a `Description`, then the initial state.
+       The service holds the net for as long as this connection lasts.
+claim: {"claim": [frame, longest, tolerance]}, in nanoseconds. The reply is {"claim": key}, and the claim
+       lasts as long as this connection.
+run:   {"net": key, "claim": key or null}, then the inputs and the state.
+       The reply is {"shapes": [...]}, then the outputs and the new state.
 
-Either may be answered with {"missing": true} if the service does not hold the model, or with
+Each may also have "priority" and "timeout", and is stopped when its connection ends. Each may be answered
+with {"missing": "net" or "claim"}, with {"again": true} if it had to make way, or with
 {"error": name, "message": text}. State lives with the client, so any request can be sent again.
 """
 
@@ -13,55 +17,73 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TypedDict, TypeVar
 
 import numpy as np
 
 from atoll import errors
+from atoll.service.wire import Piece
 
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 1 << 20  # Of a request.
+ALIGNMENT = 16  # Of each tensor within a frame.
+AGAIN = b'{"again": true}'
 
-Header = dict[str, Any]
+Header = dict[str, object]
+TensorType = tuple[Sequence[int], np.dtype]
+Value = TypeVar("Value")
 
 
-def encode(header: Header) -> bytes:
-    return json.dumps(header).encode()
+class StepDescription(TypedDict):
+    device: str
+    operators: Sequence[str]
+    origins: Sequence[Sequence[int]]
+    dynamic: bool
+
+
+class Description(TypedDict):
+    net: str
+    inputs: list[Header]  # The fields of a port.
+    outputs: list[Header]
+    states: list[tuple[str, Sequence[int], str]]  # Name, shape and type.
+    steps: list[StepDescription]
+    nodes: Sequence[Sequence[str]]
+    from_cache: bool
+
+
+def encode(header: object) -> bytes:
+    return json.dumps(header, default=np.generic.item).encode()
 
 
 @lru_cache(64)
-def _parse_usual(text: bytes) -> Any:
+def _parse_usual(text: bytes) -> object:
     """Clients repeat their headers. After a run has emptied the processor's caches, parsing one is slow."""
     return json.loads(text)
 
 
-def _parse(frame: memoryview) -> Any:
-    return _parse_usual(bytes(frame)) if len(frame) < 500 else json.loads(bytes(frame))
-
-
-def request_header(frames: Sequence[memoryview]) -> Header:
-    """The header, which is not to be changed."""
+def parse(text: bytes) -> Header:
+    """A header, which is not to be changed."""
     try:
-        header = _parse(frames[0]) if len(frames[0]) <= MAX_HEADER_BYTES else None
-    except (IndexError, ValueError, RecursionError):
+        header = _parse_usual(text) if len(text) < 500 else json.loads(text)
+    except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict):
-        raise errors.InputError(f"a request starts with a JSON object of at most {MAX_HEADER_BYTES} bytes")
+        raise errors.InputError(f"a message starts with a JSON object of at most {MAX_HEADER_BYTES} bytes")
     return header
 
 
-def field(header: Header, name: str, kind: Any) -> Any:
+def field(header: Header, name: str, kind: type[Value]) -> Value:
     value = header.get(name)
     if not isinstance(value, kind):
-        raise errors.InputError(f"the request's {name!r} is missing or of the wrong type")
+        raise errors.InputError(f"the message's {name!r} is missing or of the wrong type")
     return value
 
 
 @lru_cache(64)
-def run_request(key: str, priority: int, timeout: float | None) -> bytes:
-    return encode({"net": key, "priority": priority, "timeout": timeout})
+def run_request(net: str, claim: str | None, priority: int, timeout: float | None) -> bytes:
+    return encode({"net": net, "claim": claim, "priority": priority, "timeout": timeout})
 
 
 @lru_cache(64)
@@ -69,16 +91,16 @@ def run_reply(*shapes: tuple[int, ...]) -> bytes:
     return encode({"shapes": shapes})
 
 
-def refusal(error: errors.Error) -> list[bytes]:
-    return [encode({"error": type(error).__name__, "message": str(error)})]
+def refusal(error: errors.Error) -> bytes:
+    return encode({"error": type(error).__name__, "message": str(error)})
 
 
-def reply_header(frame: memoryview) -> Header:
+def reply_header(text: bytes) -> Header:
     """A reply's header, or else the error that it carries, raised."""
-    header = _parse(frame)
+    header = parse(text)
     if "error" in header:
         kinds = {kind.__name__: kind for kind in errors.Error.__subclasses__()}
-        raise kinds.get(header["error"], errors.DeviceError)(header["message"])
+        raise kinds.get(field(header, "error", str), errors.DeviceError)(header["message"])
     return header
 
 
@@ -87,3 +109,25 @@ def array(frame: memoryview, shape: Sequence[int], dtype: np.dtype) -> np.ndarra
     if len(frame) != (needed := math.prod(shape) * dtype.itemsize):
         raise errors.InputError(f"{dtype} of shape {list(shape)} takes {needed} bytes, not {len(frame)}")
     return np.ndarray(shape, dtype, frame)
+
+
+def pack(arrays: Iterable[np.ndarray]) -> list[Piece]:
+    """The pieces of one frame that holds all of these contiguous tensors."""
+    pieces: list[Piece] = []
+    for tensor in arrays:
+        pieces.append(tensor.data)
+        if gap := -tensor.nbytes % ALIGNMENT:
+            pieces.append(bytes(gap))
+    return pieces
+
+
+def unpack(frame: memoryview, types: Iterable[TensorType]) -> list[np.ndarray]:
+    """Views of the tensors in a frame."""
+    arrays, start = [], 0
+    for shape, dtype in types:
+        size = math.prod(shape) * dtype.itemsize
+        arrays.append(array(frame[start : start + size], shape, dtype))
+        start += size + -size % ALIGNMENT
+    if start != len(frame):
+        raise errors.InputError(f"the tensors take {start} bytes, not {len(frame)}")
+    return arrays

@@ -1,0 +1,56 @@
+"""What the service asks of the operating system: its memory, its descriptors, and who a client is."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import resource
+import socket
+import struct
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+_CREDENTIALS = struct.Struct("iII")  # Process, user and group.
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it, or needs it.
+
+
+def usable_memory(groups: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> int:
+    """The machine's memory in bytes, or the limit of this process's container or unit if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    folders = {PurePosixPath("/")}
+    with suppress(OSError):
+        for line in Path(groups).read_text().splitlines():
+            folder = PurePosixPath(line.split(":", 2)[-1])
+            folders |= {folder, *folder.parents}  # A parent's limit binds too.
+    for folder in folders:
+        for path in (
+            f"{folder}/memory.max",
+            f"{folder}/memory.high",
+            f"/memory{folder}/memory.limit_in_bytes",
+        ):
+            with suppress(OSError, ValueError):
+                limits.append(int(Path(root + path).read_text()))
+    return min(limits)
+
+
+def return_freed_memory() -> None:
+    if _trim:
+        _trim(ctypes.c_size_t(0))
+
+
+def usable_descriptors(wanted: int) -> int:
+    """Raise the limit on open files towards this number, and say how far it reaches."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft := min(wanted, hard), hard))
+    return min(soft, wanted)
+
+
+def origin(link: socket.socket) -> int | str:
+    """The process at the other end. If that is on another machine or hidden from this one, where it is."""
+    if link.family != socket.AF_UNIX:
+        return str(link.getpeername()[0])
+    process, user, _ = _CREDENTIALS.unpack(
+        link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    )
+    return process or f"user {user}"

@@ -1,0 +1,42 @@
+"""Models and clients that lean on the service."""
+
+import multiprocessing
+import time
+
+import numpy as np
+
+import atoll
+
+FOR_EVER = np.int64(2**62)
+
+
+def key_of(net):
+    return net._core.first.executable.steps[0].program._net.description["net"]
+
+
+def until(condition, seconds=30):
+    give_up = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < give_up
+        time.sleep(0.01)
+
+
+def elsewhere(work):
+    """Another client, which stays until it is killed. It calls `ready` when the test may go on."""
+    context = multiprocessing.get_context("fork")
+    ready = context.Event()
+    process = context.Process(target=lambda: (work(ready.set), time.sleep(120)), daemon=True)
+    process.start()
+    assert ready.wait(60)
+    return process
+
+
+def roomy(megabytes, mark=0):
+    """A tiny file whose workspace takes about so much."""
+    b = atoll.Builder()
+    y = b.tanh(b.add(b.input("x", (1000, 1)), b.input("y", (1, 250 * megabytes + mark))))
+    return b.build([b.sum(y, 0), b.sum(y, 1)])
+
+
+def ones(net):
+    return [np.ones(port.shape, port.dtype) for port in net.inputs]
