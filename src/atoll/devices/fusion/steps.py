@@ -139,7 +139,7 @@ def look_up(v: Vectors, tables: Sequence[Table], indices: Sequence[Level], zero:
     for start in range(0, len(indices), 4):
         some = levels.stored(v, indices[start : start + 4], U8, zero)
         found = v.look_up(table.pointer.view(U8), v.join(some + some[-1:] * (4 - len(some))))
-        results += found.view(table.pointer.dtype).parts(v.lanes)[: len(some)]
+        results += found.view(table.pointer.dtype).parts(some[0].lanes)[: len(some)]
     return [Stored(result, table.zero) for result in results]
 
 

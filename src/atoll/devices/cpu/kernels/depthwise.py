@@ -17,13 +17,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from atoll.devices.cpu.kernels.elementwise import PER_CYCLE
+from atoll.devices.cpu.kernels.patch import GROUP, Patch, Site, cover
 from atoll.devices.cpu.kernels.tile import Contraction, Pass
 from atoll.devices.cpu.targets import Product, Vectors
 from atoll.devices.fusion import levels
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling
 from atoll.devices.fusion.language import F32, I32, I64, U64, Index, Pointer, Value
-from atoll.devices.fusion.patch import GROUP, Patch, Site, cover, instructions
+from atoll.devices.fusion.recipes import instructions
 from atoll.devices.fusion.views import View
 from atoll.operators.geometry import Axis
 

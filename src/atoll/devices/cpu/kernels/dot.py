@@ -13,7 +13,7 @@ from atoll.devices.cpu.targets import Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
 from atoll.devices.fusion.language import F32
-from atoll.devices.fusion.patch import instructions
+from atoll.devices.fusion.recipes import instructions
 from atoll.devices.fusion.views import View, dense_strides
 
 _LONG = 20_000  # Multiply-adds.

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from atoll.devices.cpu.kernels.patch import GROUP, Patch, Site, cover
 from atoll.devices.cpu.targets import Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
 from atoll.devices.fusion.language import Index
-from atoll.devices.fusion.patch import GROUP, Patch, Site, cover, instructions
+from atoll.devices.fusion.recipes import instructions
 from atoll.devices.fusion.views import View
 from atoll.graph import Shape
 

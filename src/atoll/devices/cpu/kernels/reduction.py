@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from atoll.devices.cpu.kernels.elementwise import PER_CYCLE, Walk, access_cost, walk_along
+from atoll.devices.cpu.kernels.patch import GROUP, Patch, Site, cover
 from atoll.devices.cpu.targets import Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
 from atoll.devices.fusion.language import BOOL, Value
 from atoll.devices.fusion.levels import Stored
-from atoll.devices.fusion.patch import GROUP, Patch, Site, cover, instructions
+from atoll.devices.fusion.recipes import instructions
 from atoll.devices.fusion.views import View
 
 _UNROLLED = 160  # Instructions that the innermost axis may take when written out in full.

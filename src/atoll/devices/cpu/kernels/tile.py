@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from atoll.devices.cpu.kernels.patch import Patch, Site, cover
 from atoll.devices.cpu.targets import Product, Vectors
 from atoll.devices.fusion.kernel import Operand, ceiling
 from atoll.devices.fusion.language import I64, U8, Index, Pointer, Value
-from atoll.devices.fusion.patch import Patch, Site, cover
 from atoll.graph import Shape
 
 _MOST_ROWS = 14

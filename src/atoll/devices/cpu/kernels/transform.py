@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from atoll.devices.cpu.kernels.elementwise import PER_CYCLE
+from atoll.devices.cpu.kernels.patch import Patch, Site
 from atoll.devices.cpu.targets import Vectors
 from atoll.devices.fusion import levels
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling
 from atoll.devices.fusion.language import I16, Value
-from atoll.devices.fusion.patch import Patch, Site, instructions
+from atoll.devices.fusion.recipes import instructions
 from atoll.devices.fusion.views import View
 
 # A matrix as a product of sparse ones, first to last, which is how it shares its sums.

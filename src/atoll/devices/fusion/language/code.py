@@ -25,6 +25,7 @@ class Code:
     """A function whose parameters and result are all 64-bit words."""
 
     __hash__: ClassVar[Any]  # Tells mypy that the class itself can key a cache.
+    aligned: ClassVar[bool] = False  # Whether memory is read faster when its alignment is stated.
 
     def __init__(self, module: ir.Module, name: str, parameters: int) -> None:
         self.function = ir.Function(module, ir.FunctionType(ir_type(I64), [ir_type(I64)] * parameters), name)

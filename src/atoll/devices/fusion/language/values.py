@@ -214,13 +214,18 @@ class Pointer:
     def address(self) -> Value:
         return Value(self.code, self.code.builder.ptrtoint(self.ir, ir_type(I64)), I64)
 
-    def load(self, lanes: int = 1) -> Value:
-        loaded = self.code.builder.load(self.ir, align=1, typ=ir_type(self.dtype, lanes))
+    def _alignment(self, known: int) -> int:
+        return max(known, self.dtype.itemsize) if self.code.aligned else 1
+
+    def load(self, lanes: int = 1, alignment: int = 1) -> Value:
+        loaded = self.code.builder.load(
+            self.ir, align=self._alignment(alignment), typ=ir_type(self.dtype, lanes)
+        )
         return Value(self.code, loaded, self.dtype, lanes)
 
-    def store(self, value: Value) -> None:
+    def store(self, value: Value, alignment: int = 1) -> None:
         assert value.dtype.itemsize == self.dtype.itemsize, (value.dtype, self.dtype)
-        self.code.builder.store(value.ir, self.ir, align=1)
+        self.code.builder.store(value.ir, self.ir, align=self._alignment(alignment))
 
     def __getitem__(self, index: Index) -> Value:
         return (self + index).load()

@@ -10,6 +10,7 @@ from atoll.devices.fusion import levels, steps
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Operand
 from atoll.devices.fusion.language import BOOL, U8, Pointer, Value
+from atoll.devices.fusion.recipes import follow
 from atoll.devices.fusion.vectors import Vectors
 
 GROUP = 4  # Vectors that are finished together. Four of int32 pack into one of bytes.
@@ -31,10 +32,6 @@ def cover(count: int, lanes: int, overlap: bool) -> list[tuple[int, int]]:
     if overlap and count >= lanes:
         return [(min(start, count - lanes), lanes) for start in range(0, count, lanes)]
     return [(start, min(lanes, count - start)) for start in range(0, count, lanes)]
-
-
-def instructions(recipe: Recipe) -> int:
-    return len(recipe.steps) + sum(steps.INSTRUCTIONS.get(function, 1) - 1 for function in recipe.functions())
 
 
 class Patch:
@@ -90,21 +87,7 @@ class Patch:
     def evaluate(
         self, recipe: Recipe, operands: Sequence[Operand], produced: Sequence[Any] = ()
     ) -> list[Any]:
-        v = self.v
-        results: list[Any] = []
-        for function, arguments, settings in recipe.steps:
-            if function is None:
-                results.append(self.load(operands[arguments[0]]) if arguments else produced)
-            elif function in steps.TOGETHER:
-                results.append(function(v, *(results[argument] for argument in arguments), *settings))
-            else:
-                rows = list(zip(*(results[argument] for argument in arguments), strict=True))
-                done: dict[tuple[int, ...], Any] = {}  # Sites that share their arguments share the result.
-                for row in rows:
-                    if (key := tuple(map(id, row))) not in done:
-                        done[key] = function(v, *row, *settings)
-                results.append([done[tuple(map(id, row))] for row in rows])
-        return results[-1]
+        return follow(self.v, recipe, lambda place: self.load(operands[place]), produced)
 
     def store(self, out: Operand, results: Sequence[Any]) -> None:
         v, pointer, stride = self.v, out.pointer, out.strides[self.axis]
