@@ -88,15 +88,13 @@ def test_accuracy(name, function, exact, most, units):
 
 @pytest.mark.parametrize("function", ["sin", "cos"])
 def test_waves(name, function):
-    x = np.concatenate([spread(7), spread(1e5), spread(1e8), SPECIAL])
-    got, near = applied(name, lambda v, x: getattr(v, function)(x), x), ~(np.abs(x) > 1e8) | np.isinf(x)
-    assert_accurate(got[near], getattr(np, function)(x[near].astype(float)), 2, floor=EPSILON / 4)
-    assert (np.abs(got[~near]) <= 1 + EPSILON).all()
+    x = np.concatenate([spread(7), spread(1e5), spread(1e8), spread(GREATEST), SPECIAL])
+    got = applied(name, lambda v, x: getattr(v, function)(x), x)
+    assert_accurate(got, getattr(np, function)(x.astype(float)), 2, floor=EPSILON / 4)
 
 
 def test_power(name):
-    bases = SPECIAL[np.abs(SPECIAL) != GREATEST]  # To the power 1, that may round up to infinity.
-    pairs = [np.meshgrid(bases, SPECIAL), np.meshgrid(spread(100)[::97], [*spread(30)[::199], -3, 2, 5])]
+    pairs = [np.meshgrid(SPECIAL, SPECIAL), np.meshgrid(spread(100)[::97], [*spread(30)[::199], -3, 2, 5])]
     a, b = (np.concatenate([np.float32(pair[side]).ravel() for pair in pairs]) for side in range(2))
     assert_accurate(applied(name, lambda v, a, b: v.power(a, b), a, b), np.power(a.astype(float), b), 4)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,11 +22,40 @@ CLAMPS: dict[str, tuple[float, float]] = {
 ACTIVATIONS = (*CLAMPS, "TANH", "SIGN_BIT")  # Only recurrent cells use the last two.
 
 
+def signing_zeros(operation: np.ufunc, apply: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
+    """`apply(*arrays)`, which combines values by `operation`. In a maximum or minimum, -0 lies below +0.
+
+    NumPy passes a NaN on, as IEEE 754 asks, but which of two zeros it picks depends on the processor.
+    """
+    result = np.asarray(apply(*arrays))
+    if operation not in (np.maximum, np.minimum) or result.dtype.kind != "f" or result.all():
+        return result
+    signs = apply(*(np.copysign(np.ones_like(array), array) for array in arrays))
+    return np.where(result == 0, np.copysign(result, signs), result).astype(result.dtype, copy=False)
+
+
+def _extreme(operation: np.ufunc, a: np.ndarray, b: np.ndarray | float) -> np.ndarray:
+    if isinstance(b, np.ndarray):
+        return signing_zeros(operation, operation, a, b)
+    result = operation(a, b)
+    if b or result.dtype.kind != "f":
+        return result
+    return result + 0 if operation is np.maximum else np.copysign(result, a)
+
+
 class _NumpyMath:
-    minimum, maximum, abs, floor, ceil, rint = np.minimum, np.maximum, np.abs, np.floor, np.ceil, np.rint
+    minimum, maximum = (
+        staticmethod(partial(_extreme, np.minimum)),
+        staticmethod(partial(_extreme, np.maximum)),
+    )
+    abs, floor, ceil, rint = np.abs, np.floor, np.ceil, np.rint
     sqrt, exp, log, tanh, sin, cos, power = np.sqrt, np.exp, np.log, np.tanh, np.sin, np.cos, np.power
-    floor_divide = np.floor_divide
     where = staticmethod(np.where)
+
+    @staticmethod
+    def floor_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """In float32 a quotient just below a whole number would round up to it."""
+        return np.floor(a.astype(np.float64) / b).astype(a.dtype) if a.dtype.kind == "f" else a // b
 
     @staticmethod
     def erf(x: np.ndarray) -> np.ndarray:
@@ -42,7 +73,7 @@ def activate(m: Math, name: str, x: Any) -> Any:
         return m.where(x < 0, 1, m.minimum(x, 0))
     low, high = CLAMPS[name]
     if low > -math.inf:
-        x = m.maximum(x, low)
+        x = m.maximum(x, max(low, 0) if x.dtype.kind == "u" else low)
     return m.minimum(x, high) if high < math.inf else x
 
 
@@ -151,10 +182,11 @@ def rescale_wide(sums: np.ndarray, first: Any, second: Any) -> np.ndarray:
 def quantize_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Dynamic-range quantization along the last axis, to asymmetric int8 as in LiteRT's default.
 
-    Gives stored - zero_point, as float32, and each row's scale.
+    Gives stored - zero_point, as float32, and each row's scale, which is NaN if its range is not finite.
     """
     low, high = rows.min(-1, keepdims=True, initial=0), rows.max(-1, keepdims=True, initial=0)
-    steps = np.where(low == high, np.float32(1), np.float32(255) / (high - low))  # In one unit of real value.
+    span = high - low
+    steps = np.where(span == 0, np.float32(1), np.float32(255) / span) + (span - span)  # In a real unit.
     low, high = low * steps, high * steps
     zero_point = np.where((low - 128) + (high + 127) > 0, -128 - low, 127 - high)
     zero_point = np.rint(np.fmin(np.fmax(zero_point, -128), 127))

@@ -110,7 +110,8 @@ class MaxPoolWithArgmax(_Composed):
         for number, (top, left) in reversed([*enumerate(itertools.product(*map(range, window)))]):
             ends = [x.shape[0], top + reach[0], left + reach[1], x.shape[3]]
             tap = add("STRIDED_SLICE", x, [0, top, left, 0], ends, [1, *strides, 1])
-            found = add("EQUAL", tap, peak, out=add.tensor(bool))
+            equal = add("EQUAL", tap, peak, out=add.tensor(bool))
+            found = add("LOGICAL_OR", equal, add("NOT_EQUAL", tap, tap, out=add.tensor(bool)))
             index = add(
                 "SELECT_V2", found, number + 0.1, index, out=add.like(x) if number else node.outputs[1]
             )

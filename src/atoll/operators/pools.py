@@ -50,8 +50,13 @@ class Pool(Move):
 
     def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
         y = node.output
-        bounds = arithmetic.activation_bounds(node.attributes["fused_activation_function"], y)
-        return [np.clip(self.pool(inputs[0], self.axes(node)), *bounds).astype(y.dtype)]
+        pooled, activation = (
+            self.pool(inputs[0], self.axes(node)),
+            node.attributes["fused_activation_function"],
+        )
+        if y.dtype.kind == "f":
+            return [arithmetic.activate(arithmetic.NUMPY, activation, pooled.astype(y.dtype))]
+        return [np.clip(pooled, *arithmetic.activation_bounds(activation, y)).astype(y.dtype)]
 
     def work(self, node: Node) -> int:
         return node.output.size * math.prod(min(axis.taps, axis.size) for axis in self.axes(node))
@@ -80,7 +85,7 @@ class MaxPool(Pool):
     name = "MAX_POOL_2D"
 
     def pool(self, x: np.ndarray, axes: Sequence[Axis]) -> np.ndarray:
-        return _combine(np.maximum, x, axes)
+        return arithmetic.signing_zeros(np.maximum, lambda values: _combine(np.maximum, values, axes), x)
 
 
 @register
@@ -90,7 +95,9 @@ class AveragePool(Pool):
     def pool(self, x: np.ndarray, axes: Sequence[Axis]) -> np.ndarray:
         counts = np.outer(*(stops - starts for starts, stops in map(_stretches, axes)))[:, :, None]
         if x.dtype.kind == "f":
-            return _combine(np.add, x.astype(np.float64), axes) / counts
+            return (_combine(np.add, x.astype(np.float64), axes) + 0).astype(
+                x.dtype
+            ) / counts  # Sums start at +0.
         sums = _combine(np.add, x.astype(np.int64), axes)
         return np.sign(sums) * ((np.abs(sums) + counts // 2) // counts)
 
@@ -151,9 +158,12 @@ class ReduceWindow(Operator):
 
     def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
         y, operation = node.output, self.operations[node.attributes["reduce_function"]]
-        view = windows(inputs[0][None, ..., None], self.axes(node))
-        taps = tuple(range(y.rank + 2, view.ndim))
-        result = operation(operation.reduce(view, taps), inputs[1].reshape(()))
+
+        def combine(x: np.ndarray, initial: np.ndarray) -> np.ndarray:
+            view = windows(x[None, ..., None], self.axes(node))
+            return operation(operation.reduce(view, tuple(range(y.rank + 2, view.ndim))), initial.reshape(()))
+
+        result = arithmetic.signing_zeros(operation, combine, *inputs[:2])
         return [result.astype(y.dtype).reshape(y.shape)]
 
     def work(self, node: Node) -> int:

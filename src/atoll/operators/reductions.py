@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -76,7 +77,7 @@ class Sum(Reducer):
     def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> Any:
         tensor, divisor = node.input(0), self.divisor(node)
         if x.dtype.kind == "f":
-            return x.sum(axes, np.float64) / divisor
+            return x.sum(axes, np.float64, initial=0).astype(x.dtype) / x.dtype.type(divisor)
         sums = np.atleast_1d(x.sum(axes, np.int64))
         if checks.kind(tensor) == QUANTIZED:
             return arithmetic.requantize(
@@ -117,7 +118,8 @@ class Extreme(Reducer, Move):
         if x.dtype.kind == "b":
             return self.operation.reduce(x, axes, initial=self.operation is np.minimum)
         ends = (-np.inf, np.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-        return self.operation.reduce(x, axes, initial=ends[self.operation is np.minimum])
+        reduce = partial(self.operation.reduce, axis=axes, initial=ends[self.operation is np.minimum])
+        return arithmetic.signing_zeros(self.operation, reduce, x)
 
 
 @register
@@ -152,7 +154,7 @@ class ReduceAll(Reducer):
 
 @register
 class ArgMax(Reducer):
-    """Takes the first of equals."""
+    """Takes the first NaN, or else the first of equals."""
 
     name = "ARG_MAX"
     kinds = (*_NUMBERS, BOOL)
@@ -171,7 +173,7 @@ class ArgMax(Reducer):
 
 @register
 class ArgMin(ArgMax):
-    """Takes the first of equals."""
+    """Takes the first NaN, or else the first of equals."""
 
     name = "ARG_MIN"
 
@@ -205,7 +207,7 @@ class Cumsum(Operator):
 
 @register
 class TopK(Move):
-    """Equal values keep their order."""
+    """NaN ranks highest, and equal values keep their order."""
 
     name = "TOPK_V2"
     kinds = _NUMBERS
@@ -226,5 +228,8 @@ class TopK(Move):
 
     def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
         x = inputs[0]
-        order = np.argsort(-x if x.dtype.kind == "f" else ~x, -1, kind="stable")[..., : inputs[1].item()]
+        # Sorting puts NaN last, so sort the row from its far end and read the result backwards.
+        order = (
+            x.shape[-1] - 1 - np.argsort(x[..., ::-1], -1, kind="stable")[..., ::-1][..., : inputs[1].item()]
+        )
         return [np.take_along_axis(x, order, -1), order.astype(node.outputs[1].dtype)]

@@ -71,6 +71,8 @@ class ResizeBilinear(Resize):
 
     def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
         x, y = arithmetic.centered(inputs[0], node.input(0)), node.output
+        if x.shape[1:3] in ((1, 1), y.shape[1:3]):  # There is nothing to blend, so an infinity stays one.
+            return [np.broadcast_to(inputs[0], y.shape).copy()]
         (top, bottom, down), (left, right, across) = self.taps(node, 1), self.taps(node, 2)
 
         def blend(a: np.ndarray, b: np.ndarray, fraction: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 from atoll.errors import InputError, ModelError
 from atoll.graph import Node, Shape
 from atoll.operators import arithmetic, checks
+from atoll.operators.arithmetic import signing_zeros
 from atoll.operators.checks import FLOAT, INTEGER, axis_of, index_type, integers
 from atoll.operators.definition import Operator, require
 from atoll.operators.gathers import in_range
@@ -117,10 +118,15 @@ class Segments(Operator):
         identity = {"maximum": limits.min, "minimum": limits.max}.get(
             self.operation.__name__, self.operation.identity
         )
-        out, kept = np.full(y.shape, identity, y.dtype), ids >= 0  # A negative id drops its row.
+        kept = ids >= 0  # A negative id drops its row.
         in_range(ids[kept], y.shape[0])
-        self.operation.at(out, ids[kept], x[kept])
-        return [out]
+
+        def combine(rows: np.ndarray) -> np.ndarray:
+            out = np.full(y.shape, identity, y.dtype)
+            self.operation.at(out, ids[kept], rows)
+            return out
+
+        return [signing_zeros(self.operation, combine, x[kept])]
 
 
 for _name, _operation in {"SUM": np.add, "PROD": np.multiply, "MAX": np.maximum, "MIN": np.minimum}.items():

@@ -71,4 +71,7 @@ class Imag(ComplexPart):
 @register
 class ComplexAbs(ComplexPart):
     name = "COMPLEX_ABS"
-    part = np.abs
+
+    @staticmethod
+    def part(x: np.ndarray) -> np.ndarray:
+        return np.where(np.isnan(x), x.real + x.imag, np.abs(x))  # An infinite part would hide a NaN.

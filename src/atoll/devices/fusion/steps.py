@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from atoll.devices.fusion import levels
-from atoll.devices.fusion.language import BOOL, I32, I64, U8, Pointer, Value
+from atoll.devices.fusion.language import BOOL, F64, I32, I64, U8, Pointer, Value
 from atoll.devices.fusion.levels import Level, Stored, Unrounded
 from atoll.devices.fusion.vectors import Vectors
 from atoll.operators import lookup
@@ -98,10 +98,6 @@ def divide_exactly(v: Vectors, x: Value, divisor: int) -> Value:
     return x * pow(divisor >> twos, -1, 2**32) >> twos
 
 
-def multiply_add(v: Vectors, a: Value, b: Value, c: Value) -> Value:
-    return v.multiply_add(a, b, c)
-
-
 def factors(v: Vectors, a: Value, b: Value) -> tuple[Value, Value]:
     """A product that a sum will take in one instruction."""
     return a, b
@@ -109,8 +105,37 @@ def factors(v: Vectors, a: Value, b: Value) -> tuple[Value, Value]:
 
 @costs(2)
 def clamp(v: Vectors, x: Value, low: float, high: float) -> Value:
-    x = x if low == -np.inf else v.maximum(x, low)
-    return x if high == np.inf else v.minimum(x, high)
+    """For sums of products, where the sign of a zero is a matter of rounding."""
+    x = x if low == -np.inf else v.at_least(x, low)
+    return x if high == np.inf else v.at_most(x, high)
+
+
+def at_least(v: Vectors, x: Value, bound: Value) -> Value:
+    return v.at_least(x, bound)
+
+
+def at_most(v: Vectors, x: Value, bound: Value) -> Value:
+    return v.at_most(x, bound)
+
+
+@costs(3)
+def attains(v: Vectors, x: Value, extreme: Value) -> Value:
+    """Whether it is the greatest or the least of its kind, as any NaN is."""
+    return (x == extreme) | (x != x) if x.dtype.kind == "f" else x == extreme
+
+
+@costs(12)
+def magnitude(v: Vectors, real: Value, imaginary: Value) -> Value:
+    """The squares of very large and very small parts need float64."""
+    squares = v.multiply_add(real, real, imaginary * imaginary)
+    usual = (squares < np.inf) & ((squares > 2.0**-100) | (v.abs(real) + v.abs(imaginary) == 0))
+    result = v.sqrt(squares)
+
+    def widely() -> list[Value]:
+        a, b = real.to(F64), imaginary.to(F64)
+        return [v.where(usual, result, v.sqrt(a * a + b * b).to(result.dtype))]
+
+    return v.amended(v.any(~usual), [result], widely)[0]
 
 
 @costs(2)
@@ -178,7 +203,9 @@ def checked(v: Vectors, index: Value, fault: Table, number: Value, size: int) ->
 def average(v: Vectors, total: Value, count: Value, zero: int) -> Level:
     """away(sum / count) on the model's stored values, from the sum of levels, in the type of `count`."""
     raw = total.to(count.dtype) + count * zero
-    size = v.floor_divide(v.abs(raw) + v.floor_divide(count, 2), count)
+    # These whole numbers are so small that a float32 quotient never rounds up to the next.
+    divide = (lambda a, b: v.floor(a / b)) if count.dtype.kind == "f" else v.floor_divide
+    size = divide(v.abs(raw) + divide(count, 2), count)
     return Stored(v.where(raw < 0, -size, size).to(I32), zero)
 
 
@@ -194,7 +221,7 @@ def key_place(v: Vectors, key: Value, bits: int, flipped: bool) -> Value:
 def steps_per_unit(v: Vectors, least: Value, greatest: Value) -> Value:
     """This and the next two are `arithmetic.quantize_rows`."""
     span = v.maximum(greatest, 0) - v.minimum(least, 0)
-    return v.where(span == 0, 1, 255 / span)
+    return v.where(span == 0, 1, 255 / span) + (span - span)
 
 
 @costs(12)

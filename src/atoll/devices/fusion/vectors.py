@@ -44,6 +44,7 @@ class Vectors(Mathematics):
     registers: ClassVar[int] = 16
     register_class: ClassVar[str] = ""  # The letter by which inline assembly asks for a vector register.
     half_floats: ClassVar[bool] = False  # Whether float16 widens in one instruction.
+    exact_extremes: ClassVar[bool] = False  # Whether the `maximum` of floats is one instruction.
 
     stored_bytes: ClassVar[np.dtype] = U8  # What 8-bit tensors are kept as: the inputs of its byte products.
     floats: ClassVar[Product] = Product(F32, F32, 1)

@@ -14,7 +14,7 @@ from atoll.devices.cpu.kernels.patch import GROUP, Patch, Site, cover
 from atoll.devices.cpu.targets import Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
-from atoll.devices.fusion.language import BOOL, Value
+from atoll.devices.fusion.language import BOOL, I32, Value
 from atoll.devices.fusion.levels import Stored
 from atoll.devices.fusion.recipes import instructions
 from atoll.devices.fusion.views import View
@@ -22,12 +22,17 @@ from atoll.devices.fusion.views import View
 _UNROLLED = 160  # Instructions that the innermost axis may take when written out in full.
 
 
+def _flipped(x: Value) -> Value:
+    """-x, in a form that LLVM does not move through the comparisons."""
+    return (x.view(I32) ^ -(2**31)).view(x.dtype)
+
+
 @dataclass(frozen=True)
 class Reduction(Kernel):
     """Operands: those of `body`, which have inner axes after the free ones, then those of `last`."""
 
     body: Recipe
-    fold: str  # "sum", "product", "maximum" or "minimum".
+    fold: str  # "sum", "product", "maximum", "minimum", or "at_least": a maximum that may miss a NaN.
     dtype: np.dtype
     last: Recipe
     # The inner axis that vectors lie along, if any, and the totals kept for each result. These settle the
@@ -39,22 +44,31 @@ class Reduction(Kernel):
         vectors = 1 if inner is None else views[0].shape[inner] // target.lanes
         return replace(self, order=(inner, max(min(GROUP // walk.length, vectors), 1)))
 
-    def _identity(self) -> Any:
+    def _mirrored(self, v: Vectors) -> bool:
+        """Whether it takes the minimum of the negated terms, which is shorter on x86."""
+        return self.fold == "maximum" and self.dtype.kind == "f" and not v.exact_extremes
+
+    def _identity(self, v: Vectors) -> float:
         if self.fold in ("sum", "product"):
             return int(self.fold == "product")
         if self.dtype.kind == "f":
-            return -math.inf if self.fold == "maximum" else math.inf
+            return math.inf if self.fold == "minimum" or self._mirrored(v) else -math.inf
         limits = np.iinfo(self.dtype)
-        return limits.min if self.fold == "maximum" else limits.max
+        return limits.max if self.fold == "minimum" else limits.min
+
+    def _terms(self, patch: Patch, operands: Sequence[Operand]) -> list[Any]:
+        terms = patch.evaluate(self.body, operands)
+        terms = [
+            term.value if isinstance(term, Stored) else term for term in terms
+        ]  # Picking needs no conversion.
+        return [_flipped(term) for term in terms] if self._mirrored(patch.v) else terms
 
     def _combine(self, v: Vectors, total: Value, term: Any) -> Value:
-        if isinstance(term, Stored):  # Picking needs no conversion.
-            term = term.value
         if isinstance(term, tuple):
             return v.multiply_add(term[0], term[1], total)
         if self.fold in ("sum", "product"):
             return total + term if self.fold == "sum" else total * term
-        return getattr(v, self.fold)(total, term)
+        return getattr(v, "minimum" if self._mirrored(v) else self.fold)(total, term)
 
     def _plan(self, lanes: int, operands: Sequence[Any]) -> tuple[float, Walk, int | None]:
         """Its instructions, its walk over the free axes, and any inner axis that vectors lie along."""
@@ -90,20 +104,32 @@ class Reduction(Kernel):
             here = [operand.at(position) for operand in operands]
             body, last = here[: self.body.operands], here[self.body.operands :]
             totals = self._down(patch, body) if inner is None else [self._along(patch, body, inner)]
-            patch.finish(self.last, last, totals)
+            patch.finish(
+                self.last, last, [_flipped(each) for each in totals] if self._mirrored(v) else totals
+            )
 
     def _start(self, patch: Patch, count: int) -> list[Value]:
-        return [patch.v.constant(self._identity(), self.dtype, patch.lanes)] * count
+        return [patch.v.constant(self._identity(patch.v), self.dtype, patch.lanes)] * count
 
     def _down(self, patch: Patch, body: Sequence[Operand]) -> list[Value]:
         """Each lane is a result of its own."""
         v, inner = patch.v, body[0].shape[self.free :]
-        unrolled = inner[-1] * instructions(self.body) * len(patch.sites) <= _UNROLLED
+        size = instructions(self.body) * len(patch.sites)
+        if self.fold in ("maximum", "minimum") and math.prod(inner) * size <= _UNROLLED // 4:
+            # A small window is written out, so that its first term can stand in for the identity.
+            totals, *others = (
+                self._terms(patch, [operand.at([0] * self.free + list(index)) for operand in body])
+                for index in np.ndindex(*inner)
+            )
+            for terms in others:
+                totals = [self._combine(v, *pair) for pair in zip(totals, terms, strict=True)]
+            return totals
+        unrolled = inner[-1] * size <= _UNROLLED
         with v.loops(inner[:-1] if unrolled else inner, self._start(patch, len(patch.sites))) as loop:
             moved = [operand.at([0] * self.free + list(loop.index)) for operand in body]
             for index in range(inner[-1] if unrolled else 1):
                 position = placed(self.free + len(inner), {self.free + len(inner) - 1: index})
-                terms = patch.evaluate(self.body, [operand.at(position) for operand in moved])
+                terms = self._terms(patch, [operand.at(position) for operand in moved])
                 loop.values = [self._combine(v, *pair) for pair in zip(loop.values, terms, strict=True)]
         return loop.values
 
@@ -122,7 +148,7 @@ class Reduction(Kernel):
                 # A short last vector moves back if it can, and then its first lanes are the ones to ignore.
                 back = v.lanes - count if whole[axis] >= v.lanes else 0
                 sites = [Site(((patch.axis, row), (axis, start - back)), count + back) for row in range(rows)]
-                for row, term in enumerate(Patch(v, axis, sites).evaluate(self.body, here)):
+                for row, term in enumerate(self._terms(Patch(v, axis, sites), here)):
                     old = totals[chain * rows + row]
                     new = self._combine(v, old, term)
                     if count < v.lanes and (not back or self.fold in ("sum", "product")):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from atoll.devices.cpu.kernels.patch import Patch, Site, cover
 from atoll.devices.cpu.targets import Product, Vectors
 from atoll.devices.fusion.kernel import Operand, ceiling
-from atoll.devices.fusion.language import I64, U8, Index, Pointer, Value
+from atoll.devices.fusion.language import I32, I64, U8, Index, Pointer, Value
 from atoll.graph import Shape
 
 _MOST_ROWS = 14
@@ -23,6 +23,7 @@ _TILE_CYCLES = 6  # To enter and leave a tile's loop.
 _TURN = 24  # Products in one turn of the inner loop, if unrolling can reach that.
 _OVERLAP_WASTE = 0.03  # The share of rows worth doing twice to save a second copy of the tile's code.
 _LINE = 64  # Bytes.
+HOLE = -0.0  # A float weight that only fills a place, in a contraction with `holes`.
 
 
 class Rows(NamedTuple):
@@ -55,6 +56,8 @@ class Contraction:
     padded: bool = True  # Whether the weights have whole vectors to read.
     extras: bool = False
     sparse: int = 0  # If not 0, most steps are all zero and only the extras are taken, about so many.
+    holes: bool = False  # Whether some weights are `HOLE`, which must not turn an infinity or NaN into NaN.
+    careful: bool = False  # Whether it looks at each weight to see. That is slow, and seldom needed.
 
     @property
     def operands(self) -> int:
@@ -109,6 +112,11 @@ class Contraction:
             with v.loop(offsets[0].to(I64), sums) as loop:
                 w = more.pointer.at([loop.index], more.strides[channel + 1 :])
                 sums = loop.values = advance(0, loop.values, inputs.pointer + offsets[loop.index + 1], w, 1)
+        if self.holes and not self.careful:
+            again = functools.partial(
+                replace(self, careful=True).accumulate, v, operands, axis, channel, rows
+            )
+            sums = v.amended(_any_nan(v, sums), sums, lambda: again()[1])
         return patch, sums
 
     def _advance(
@@ -140,6 +148,10 @@ class Contraction:
             loaded = (w + step * stride + start * group).load((v.lanes if self.padded else real) * group)
             return loaded.padded(v.lanes * group).to(dtype)
 
+        def factor(row: int, vector: int, step: int) -> tuple[Value, Value]:
+            x, w = repeated[row](step), weight(vector, step)
+            return v.where(w.view(I32) == np.float32(HOLE).view(I32), 0, x) if self.careful else x, w
+
         # The shorter side of the tile stays in registers while the other passes by, a line at a time.
         places = np.arange(len(sums)).reshape(rows, -1)
         lines = places if rows >= len(vectors) and not self.product.by_lane else places.T
@@ -147,9 +159,7 @@ class Contraction:
             steps = range(first, min(first + chain, count))
             for line in lines.tolist():
                 cells = [divmod(place, len(vectors)) for place in line]
-                factors = [
-                    [(repeated[row](step), weight(vector, step)) for step in steps] for row, vector in cells
-                ]
+                factors = [[factor(row, vector, step) for step in steps] for row, vector in cells]
                 for place, total in zip(line, v.dots([sums[place] for place in line], factors), strict=True):
                     sums[place] = total
         return sums
@@ -157,6 +167,8 @@ class Contraction:
     def _turn(self, products: int) -> int:
         """Steps in one turn of the inner loop."""
         chain = self.product.chain
+        if self.careful:
+            return 1
         if self.product.by_lane:
             return min(16 // (self.product.group * self.product.inputs.itemsize), self.steps)
         if self.steps * products <= 3 * _TURN or self.steps <= chain:
@@ -165,6 +177,13 @@ class Contraction:
         return max(
             (turn for turn in turns if self.steps % turn == 0 or turn < self.steps // 8), default=chain
         )
+
+
+def _any_nan(v: Vectors, values: list[Value]) -> Value:
+    """It may also hold for very large numbers. One multiply-add takes in three of the values."""
+    while len(values) > 2:
+        values = [*values[3:], v.multiply_add(*values[:3])]
+    return v.any((values[0] != values[0]) | (values[-1] != values[-1]))
 
 
 def _tile_cycles(target: type[Vectors], product: Product, rows: int, vectors: int, depth: int) -> float:

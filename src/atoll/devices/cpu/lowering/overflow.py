@@ -13,6 +13,7 @@ import math
 
 import numpy as np
 
+from atoll.devices.cpu.kernels.tile import HOLE
 from atoll.devices.cpu.targets import Product, Vectors
 from atoll.devices.fusion.kernel import ceiling
 from atoll.devices.fusion.language import I8, I16, I32
@@ -70,7 +71,7 @@ def split(weights: np.ndarray, product: Product) -> tuple[np.ndarray | None, np.
     )
     used = np.arange(counts.max()) < counts[:, None]
     extra, steps = (
-        np.zeros((*used.shape, *parts.shape[1:]), parts.dtype),
+        np.full((*used.shape, *parts.shape[1:]), HOLE, parts.dtype),
         np.zeros((len(used), used.shape[1] + 1), I32),
     )
     extra[used], steps[:, 1:][used], steps[:, 0] = parts[order], places[order, 2], np.maximum(counts, 1)

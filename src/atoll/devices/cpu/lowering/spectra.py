@@ -11,7 +11,6 @@ from atoll.devices.cpu.lowering.sums import Sums
 from atoll.devices.fusion import steps
 from atoll.devices.fusion.kernel import ceiling
 from atoll.devices.fusion.language import F32, I64
-from atoll.devices.fusion.lowering import terms
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.elementwise import complex_part
 from atoll.devices.fusion.lowering.layers import Weights
@@ -114,5 +113,4 @@ def part(low: Lowering, node: Node) -> None:
 @lowers("COMPLEX_ABS", unless=_single)
 def magnitude(low: Lowering, node: Node) -> None:
     real, imaginary = (complex_part(low, node.input(0), part) for part in range(2))
-    squares = apply(steps.multiply_add, real, real, apply(steps.multiply, imaginary, imaginary))
-    low.define(node.output, terms.formula("SQRT", squares))
+    low.define(node.output, apply(steps.magnitude, real, imaginary))

@@ -51,8 +51,15 @@ class Sums(Producer):
     """
 
     def __init__(
-        self, low: Lowering, product: Product, inputs: View, rank: int, weights: Weights | View
+        self,
+        low: Lowering,
+        product: Product,
+        inputs: View,
+        rank: int,
+        weights: Weights | View,
+        holes: bool = False,
     ) -> None:
+        self.holes = holes
         self.low, self.product, self.rank, self.weights = low, product, rank, weights
         self.channels = weights.values.shape[1] if isinstance(weights, Weights) else weights.shape[rank + 1]
         self.shape = (*inputs.shape[: rank + 1], self.channels)
@@ -66,7 +73,9 @@ class Sums(Producer):
 
     def contraction(self, width: int, extras: bool = False) -> Contraction:
         steps = ceiling(self.depth, self.product.group)
-        return Contraction(self.product, self.taps, steps, width, isinstance(self.weights, Weights), extras)
+        return Contraction(
+            self.product, self.taps, steps, width, isinstance(self.weights, Weights), extras, holes=self.holes
+        )
 
     def plan(self, *others: View) -> tuple[float, list[Blocks]]:
         """Its cycles and its blocks, with rows along the best axis that it and other operands allow."""
@@ -96,9 +105,9 @@ class Sums(Producer):
                     else reshaped(view, (*fine[:rank], *view.shape[self.rank :]))
                 )
 
-            return Sums(self.low, self.product, divided(self.inputs), rank, divided(self.weights)).emit(
-                expression, out
-            )
+            return Sums(
+                self.low, self.product, divided(self.inputs), rank, divided(self.weights), self.holes
+            ).emit(expression, out)
         last, views = flatten(self.low.fitted(expression, self.shape))
 
         def write(out: View) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from atoll.devices.cpu.kernels.tile import HOLE
 from atoll.devices.cpu.lowering.sums import Sums
 from atoll.devices.fusion.expressions import Producer, Term, substituted
 from atoll.devices.fusion.kernel import ceiling
@@ -16,7 +17,7 @@ from atoll.devices.fusion.views import View
 class Widened(Producer):
     """Several neighbouring pixels as the channels of one, for a convolution with too few to fill a vector.
 
-    The filter is widened to cover them all, with zeros where it lies outside a pixel's own window.
+    The filter is widened to cover them all, with holes where it lies outside a pixel's own window.
     """
 
     def __init__(self, sums: Sums, inputs: View, weights: Weights, stride: int, count: int) -> None:
@@ -28,7 +29,7 @@ class Widened(Producer):
         inputs = self.inputs.spliced(len(self.inputs.shape) - 2, (self.taps, self.inputs.strides[-2]))
         step = inputs.strides[rank - 1]
         inputs = inputs.spliced(rank - 1, (tiles, step * self.count), shift=start * step)
-        return Sums(self.sums.low, self.sums.product, inputs, rank, weights)
+        return Sums(self.sums.low, self.sums.product, inputs, rank, weights, weights.values.dtype.kind == "f")
 
     def cycles(self) -> float:
         values, columns = self.source.values, self.sums.shape[-3]
@@ -41,7 +42,8 @@ class Widened(Producer):
     def emit(self, expression: Term, out: View) -> None:
         low, shape, count, (values, bias, name) = self.sums.low, self.sums.shape, self.count, self.source
         margins = [(pixel * self.stride, (count - 1 - pixel) * self.stride) for pixel in range(count)]
-        shifted = [np.pad(values, [(0, 0)] * (values.ndim - 2) + [margin, (0, 0)]) for margin in margins]
+        values, others = values + 0, [(0, 0)] * (values.ndim - 2)  # The filter's own zeros become +0.
+        shifted = [np.pad(values, [*others, margin, (0, 0)], constant_values=HOLE) for margin in margins]
         weights = Weights(np.concatenate(shifted, axis=1), np.tile(bias, count), name)
         expression, axis = low.fitted(expression, shape), len(shape) - 3
 

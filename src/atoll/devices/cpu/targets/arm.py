@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ class Neon(Vectors):
     registers = 32
     register_class = "w"
     half_floats = True
+    exact_extremes = True
 
     stored_bytes = I8
     floats = Product(F32, F32, 1, by_lane=True)
@@ -53,13 +54,19 @@ class Neon(Vectors):
     def round(self, x: Value) -> Value:
         return self.intrinsic("llvm.aarch64.neon.fcvtns.v4i32.v4f32", x, dtype=I32)
 
-    def minimum(self, a: Any, b: Any) -> Value:
+    def minimum(self, a: Value | float, b: Value | float) -> Value:
         a, b = self.alike(a, b)
-        return self.overloaded("llvm.minimum", a, b) if a.dtype == F32 else super().minimum(a, b)
+        return self.overloaded("llvm.minimum", a, b) if a.dtype.kind == "f" else super().at_most(a, b)
 
-    def maximum(self, a: Any, b: Any) -> Value:
+    def maximum(self, a: Value | float, b: Value | float) -> Value:
         a, b = self.alike(a, b)
-        return self.overloaded("llvm.maximum", a, b) if a.dtype == F32 else super().maximum(a, b)
+        return self.overloaded("llvm.maximum", a, b) if a.dtype.kind == "f" else super().at_least(a, b)
+
+    def at_most(self, x: Value | float, bound: Value | float) -> Value:
+        return self.minimum(x, bound)
+
+    def at_least(self, x: Value | float, bound: Value | float) -> Value:
+        return self.maximum(x, bound)
 
     def look_up(self, table: Pointer, indices: Value) -> Value:
         result = self.constant(0, indices.dtype, 16)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -137,6 +137,25 @@ class Code:
     def when(self, condition: Value) -> Iterator[None]:
         with self.builder.if_then(condition.ir):
             yield
+
+    def amended(
+        self, rarely: Value, values: Sequence[Value], amend: Callable[[], Sequence[Value]]
+    ) -> list[Value]:
+        """The values, or if the condition holds others, whose code lies out of the way."""
+        builder, before = self.builder, self.builder.block
+        with builder.if_then(rarely.ir, likely=False):
+            others, inside = amend(), builder.block
+        results = [value.like(builder.phi(value.ir.type)) for value in values]
+        for result, value, other in zip(results, values, others, strict=True):
+            result.ir.add_incoming(value.ir, before)
+            result.ir.add_incoming(other.ir, inside)
+        return results
+
+    def any(self, condition: Value) -> Value:
+        """Whether it holds in some lane."""
+        if condition.lanes == 1:
+            return condition
+        return self.intrinsic(f"llvm.vector.reduce.or.v{condition.lanes}i1", condition, lanes=1)
 
     @contextmanager
     def forever(self) -> Iterator[Any]:

@@ -16,6 +16,14 @@ from atoll.devices.fusion.language.values import BOOL, F32, F64, I32, Value
 ROUNDER = 1.5 * 2**23
 LN2_HIGH = 355 / 512  # So few bits that its product with any exponent is exact.
 _ERF_LIMIT = 3.84  # From here up, erf rounds to 1.
+_NEAR_ANGLE = 2.0**20  # Up to here the pi of float64 is exact enough to take whole turns off an angle.
+# 1 / (2 pi) as a sum of pieces of 28 bits.
+_TURNS_IN_A_RADIAN = tuple(
+    math.ldexp(bits, -28 * place)
+    for place, bits in enumerate(
+        (0x28BE60D, 0xB939105, 0x4A7F09D, 0x5F47D4D, 0x377036D, 0x8A5664F, 0x10E4107), 1
+    )
+)
 
 
 @functools.cache
@@ -66,21 +74,43 @@ class Mathematics(Code):
         a, b, c = self.alike(a, b, c)
         return self.overloaded("llvm.fmuladd", a, b, c) if a.dtype.kind == "f" else a * b + c
 
+    def at_most(self, x: Value | float, bound: Value | float) -> Value:
+        """A minimum in one instruction, with x86's order of operands.
+
+        A NaN in `x` comes through. One in `bound` may not, and of two zeros it may give either.
+        """
+        x, bound = self.alike(x, bound)
+        return self.where(bound < x, bound, x)
+
+    def at_least(self, x: Value | float, bound: Value | float) -> Value:
+        x, bound = self.alike(x, bound)
+        return self.where(bound > x, bound, x)
+
     def minimum(self, a: Any, b: Any) -> Value:
-        """A NaN in `a` comes through. This order of operands is x86's own."""
-        a, b = self.alike(a, b)
-        return self.where(b < a, b, a)
+        """As IEEE 754 has it: a NaN on either side comes through, and -0 lies below +0."""
+        one = self.at_most(a, b)
+        if one.dtype.kind != "f" or not isinstance(b, Value):
+            return one
+        # The two orders differ only in those cases, and then their bits together make a NaN or -0.
+        return (one.view(I32) | self.at_most(b, a).view(I32)).view(one.dtype)
 
     def maximum(self, a: Any, b: Any) -> Value:
-        a, b = self.alike(a, b)
-        return self.where(b > a, b, a)
+        one = self.at_least(a, b)
+        if one.dtype.kind != "f":
+            return one
+        if not isinstance(b, Value):
+            return one if b else one + 0.0
+        bits, other = one.view(I32), self.at_least(b, a).view(I32)
+        return (bits | other).view(one.dtype) - (bits ^ other).view(one.dtype)  # -0 less -0 is +0.
 
     def clamp(self, x: Value, low: float, high: float) -> Value:
         """NaN becomes `low`."""
         return self.minimum(self.where(x > low, x, low), high)
 
     def abs(self, x: Value) -> Value:
-        return self.overloaded("llvm.fabs", x) if x.dtype.kind == "f" else self.maximum(x, -x)
+        if x.dtype.kind == "f":
+            return self.overloaded("llvm.fabs", x)
+        return x if x.dtype.kind == "u" else self.maximum(x, -x)
 
     def sqrt(self, x: Value) -> Value:
         return self.overloaded("llvm.sqrt", x)
@@ -100,7 +130,7 @@ class Mathematics(Code):
     def floor_divide(self, a: Any, b: Any) -> Value:
         a, b = self.alike(a, b)
         if a.dtype.kind == "f":
-            return self.floor(a / b)
+            return self.floor(a.to(F64) / b.to(F64)).to(a.dtype)
         # Only positive divisors come here: any other could trap, so its node stays on the reference. The
         # bound is for the lanes past the end of an axis, which hold zero.
         b = self.maximum(b, 1)
@@ -145,15 +175,22 @@ class Mathematics(Code):
         exponent = self.minimum(self.maximum(self._logarithm(size, F64) * b.to(F64), -100.0), 100.0)
         high = exponent.to(F32)
         result = self.exp(high) * (1 + (exponent - high.to(F64)).to(F32))
-        result = self.where((b == 0) | (size == 1), 1, result)
+        result = self.where((b == 0) | (size == 1), 1, self.where(b == 1, size, result))
         whole = self.rint(b) == b
         odd = whole & (self.rint(b * 0.5) * 2 != b)
         undefined = (a < 0) & (size < math.inf) & ~whole
         return self.where(undefined, math.nan, self.where(odd, self.copysign(result, a), result))
 
+    def _unwound(self, x: Value) -> Value:
+        """Any float32, held in float64, less nearly all of its whole turns. Each product here is exact."""
+        parts = [x * piece for piece in _TURNS_IN_A_RADIAN]
+        fractions = [part - self.rint(part) for part in parts]
+        return sum(fractions[1:], fractions[0]) * math.tau
+
     def _sine(self, x: Value, half_turns: float) -> Value:
-        """sin(x + pi * half_turns). Reducing in float64 holds full precision up to about 1e8."""
-        wide = x.to(F64)
+        """sin(x + pi * half_turns)."""
+        wide, far = x.to(F64), self.abs(x) > _NEAR_ANGLE
+        [wide] = self.amended(self.any(far), [wide], lambda: [self.where(far, self._unwound(wide), wide)])
         n = self.rint(wide * (1 / math.pi) + half_turns)
         r = self.minimum(self.maximum((wide - (n - half_turns) * math.pi).to(F32), -1.6), 1.6)
         result = r * self._polynomial(r * r, _fit(_sine_rest, 0, 2.56, 5))

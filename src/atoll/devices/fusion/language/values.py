@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Union
 
@@ -28,8 +29,13 @@ def ir_type(dtype: np.dtype, lanes: int = 1) -> ir.Type:
     return ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
 
 
-@functools.lru_cache(maxsize=4096)
 def ir_constant(number: Any, dtype: np.dtype, lanes: int) -> ir.Constant:
+    return _constant(number, dtype, lanes, math.copysign(1, number))
+
+
+@functools.lru_cache(maxsize=4096)
+def _constant(number: float, dtype: np.dtype, lanes: int, sign: float) -> ir.Constant:
+    """The two zeros are equal as keys, which is why it takes the sign."""
     if lanes > 1:
         return ir.Constant(ir_type(dtype, lanes), [ir_constant(number, dtype, 1)] * lanes)
     return ir.Constant(ir_type(dtype), float(dtype.type(number)) if dtype.kind == "f" else int(number))

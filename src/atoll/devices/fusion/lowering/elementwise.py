@@ -120,6 +120,15 @@ def _real(low: Lowering, tensor: Tensor, y: Tensor) -> Term:
     return apply(steps.multiply, apply(steps.real, term), terms.filled(low, tensor.scale, y.size))
 
 
+def _formula(node: Node, values: list[Term]) -> Term:
+    """A maximum or minimum takes less where one side holds no NaN, and no zero whose sign counts."""
+    bounded = {"MAXIMUM": steps.at_least, "MINIMUM": steps.at_most}.get(node.operator)
+    for place, bound in enumerate(node.operands):
+        if bounded and (bound.quantized or (bound.data is not None and (np.abs(bound.data) > 0).all())):
+            return apply(bounded, values[1 - place], values[place])
+    return terms.formula(node.operator, *values, **node.attributes)
+
+
 def _most_steps(node: Node) -> float:
     """A bound on the result, where one is plain to see. It saves clamping before the conversion."""
     if node.operator not in ("ADD", "SUB", "MUL", "QUANTIZE") or not all(
@@ -146,9 +155,7 @@ def elementwise(low: Lowering, node: Node) -> None:
             low.term(tensor)
         term = _looked_up(low, chain, y)
     else:
-        term = terms.formula(
-            node.operator, *(_real(low, tensor, y) for tensor in node.operands), **node.attributes
-        )
+        term = _formula(node, [_real(low, tensor, y) for tensor in node.operands])
         if y.quantized:
             with np.errstate(over="ignore"):
                 reciprocal = terms.filled(low, np.float32(1) / np.float32(y.scale), y.size)

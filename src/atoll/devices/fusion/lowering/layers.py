@@ -136,7 +136,9 @@ class Layer:
         rows %= len(shape)
         inner, kept = range(rows, len(shape)), (*shape[:rows], *[1] * (len(shape) - rows))
         least = low.temporary(Folded(low, view, shape, inner, "minimum", F32), kept)
-        greatest = low.temporary(Folded(low, view, shape, inner, "maximum", F32), kept)
+        greatest = low.temporary(
+            Folded(low, view, shape, inner, "at_least", F32), kept
+        )  # `least` has any NaN.
         per_unit = low.temporary(apply(steps.steps_per_unit, least, greatest), kept)
         zeros = low.temporary(apply(steps.row_zero_point, least, greatest, per_unit), kept, I32)
         scales = low.temporary(apply(steps.divide, low.constant(1.0, shape=kept), per_unit), kept)

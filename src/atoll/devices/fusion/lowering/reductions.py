@@ -114,7 +114,7 @@ def arg_extreme(low: Lowering, node: Node) -> None:
     else:
         view = low.view(x)._replace(zero=None)
         best = low.temporary(Folded(low, view, x.shape, [axis], fold, view.dtype), (y.size,), view.dtype)
-        matches = terms.formula("EQUAL", view, _repeated(best, x.shape, axis))
+        matches = apply(steps.attains, view, _repeated(best, x.shape, axis))
         others = terms.filled(low, np.int32(count - 1), x.size)
         candidates = terms.formula("SELECT_V2", matches, low.constant(places, shape=x.shape), others)
         result = Folded(low, candidates, x.shape, [axis], "minimum", I32)
@@ -143,7 +143,7 @@ def pool(low: Lowering, node: Node) -> None:
                 steps.average, result, low.constant(counts.astype(form), shape=y.shape), zero=x.zero_point
             )
     if not y.quantized:
-        result = terms.activated(result, activation)
+        result = result if activation == "NONE" else terms.formula(activation, result)
     elif arithmetic.activation_bounds(activation, y) != arithmetic.activation_bounds("NONE", y):
         result = terms.rounded(apply(steps.real, result), y, activation, most=_EXACT)
     low.define(y, result)
@@ -161,8 +161,9 @@ def softmax(low: Lowering, node: Node) -> None:
     operator: Any = lookup(node.operator)
     x, y, axis = node.input(0), node.output, node.input(0).rank - 1
     view, rows = low.view(x), x.size // x.shape[-1]
+    # A NaN that this passes over still reaches the whole row, through the sum.
     greatest = low.temporary(
-        _extreme(low, view, x, x.shape, [axis], "maximum"), (rows,), view.dtype, view.zero
+        _extreme(low, view, x, x.shape, [axis], "at_least"), (rows,), view.dtype, view.zero
     )
     greatest = _repeated(greatest, x.shape, axis)
     total: Term

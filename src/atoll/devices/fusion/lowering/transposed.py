@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from typing import NamedTuple
+
 import numpy as np
 
 from atoll.devices.fusion.kernel import ceiling
@@ -12,10 +16,28 @@ from atoll.graph import Node
 from atoll.operators.geometry import Axis
 
 
+class _Phases(NamedTuple):
+    """Some consecutive phases of the stride along one axis, which each take so many taps."""
+
+    start: int
+    number: int
+    taps: int
+
+
+def _phases(axis: Axis, exact: bool) -> list[_Phases]:
+    """Integers can fill the shorter phases up with zeros. In floats those would spread an infinity or NaN."""
+    taps, longer = divmod(axis.taps, axis.stride)
+    if exact or not longer:
+        return [_Phases(0, axis.stride, ceiling(axis.taps, axis.stride))]
+    return [_Phases(0, longer, taps + 1), _Phases(longer, axis.stride - longer, taps)]
+
+
 def transposed_refusal(node: Node) -> str | None:
     w = node.input(1)
     if w.data is None or (w.quantized and not node.input(2).quantized):
         return "generated code needs a constant filter that is quantized as the input is"
+    if not np.isfinite(w.data).all():
+        return "its filter is not finite, and would spoil the outputs at the edges"
     phases = node.attributes["stride_h"] * node.attributes["stride_w"]
     return (
         "its stride is far larger than its filter" if phases > 16 * w.shape[1] * w.shape[2] else refusal(node)
@@ -35,14 +57,14 @@ def transposed_convolution(layer: Layer) -> None:
         crops.append(axis.before - first * axis.stride)
     rows, columns = (axis.stride for axis in axes)
 
-    def arrange(weights: View) -> View:
+    def arrange(down: _Phases, across: _Phases, weights: View) -> View:
         sizes = [(0, new.taps * old.stride - old.taps) for new, old in zip(forward, axes, strict=True)]
         values = np.pad(weights.array(), [(0, 0), *sizes, (0, 0)], constant_values=weights.zero or 0)
-        values = values.reshape(y.shape[3], forward[0].taps, rows, forward[1].taps, columns, -1)[
-            :, ::-1, :, ::-1
-        ]
+        values = values.reshape(y.shape[3], forward[0].taps, rows, forward[1].taps, columns, -1)
+        values = values[:, down.taps - 1 :: -1, down.start : down.start + down.number]
+        values = values[:, :, :, across.taps - 1 :: -1, across.start : across.start + across.number]
         return low.constant(
-            values.transpose(2, 4, 0, 1, 3, 5).reshape(-1, forward[0].taps, forward[1].taps, x.shape[3]),
+            values.transpose(2, 4, 0, 1, 3, 5).reshape(-1, down.taps, across.taps, x.shape[3]),
             weights.zero,
             name=layer.w.name,
         )
@@ -61,8 +83,7 @@ def transposed_convolution(layer: Layer) -> None:
                 low.clear(border)
             inside = inside.slice(axis, margin, x.shape[axis])
         low.store(source, inside)
-    layer.shape = (y.shape[0], forward[0].outputs, forward[1].outputs, rows * columns, y.shape[3])
-    term = layer.result(convolve(layer, layer.inputs(image, rows=1), forward, 1, arrange))
+    image = layer.inputs(image, rows=1)
     like = low.placement.new(y)
     whole = View.new(
         (y.shape[0], forward[0].outputs * rows, forward[1].outputs * columns, y.shape[3]),
@@ -70,5 +91,16 @@ def transposed_convolution(layer: Layer) -> None:
         like.zero,
     )
     phases = reshaped(whole, (y.shape[0], forward[0].outputs, rows, forward[1].outputs, columns, y.shape[3]))
-    low.store(term, phases.transpose([0, 1, 3, 2, 4, 5]))
+    for down, across in itertools.product(*(_phases(axis, x.quantized) for axis in axes)):
+        out = phases.slice(2, down.start, down.number).slice(4, across.start, across.number)
+        layer.shape = (*out.shape[:2], out.shape[3], down.number * across.number, y.shape[3])
+        part, shorter = image, []
+        for place, (axis, (_, _, taps)) in enumerate(zip(forward, (down, across), strict=True), 1):
+            shorter.append(Axis(axis.outputs + taps - 1, axis.outputs, taps))
+            part = part.slice(place, axis.taps - taps, shorter[-1].size)
+        if down.taps and across.taps:
+            sums = convolve(layer, part, shorter, 1, functools.partial(arrange, down, across))
+        else:
+            sums = layer.biased(low.constant(0.0, shape=layer.shape))
+        low.store(layer.result(sums), out.transpose([0, 1, 3, 2, 4, 5]))
     low.define(y, whole.slice(1, crops[0], y.shape[1]).slice(2, crops[1], y.shape[2]))
