@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import atoll
 from atoll.devices import registry
@@ -15,6 +15,7 @@ from atoll.devices.edgetpu.chip import Chip
 from atoll.devices.edgetpu.package import RUNTIME_VERSION
 from atoll.devices.protocol import HOST, Unit
 from atoll.errors import InputError
+from atoll.version import __version__
 
 BUSES = ("usb", "pci")
 
@@ -27,7 +28,7 @@ class DeviceInfo(NamedTuple):
 
 def version() -> str:
     """In the form that clients of libedgetpu parse."""
-    return f"BuildLabel(atoll {atoll.__version__}), RuntimeVersion({RUNTIME_VERSION})"
+    return f"BuildLabel(atoll {__version__}), RuntimeVersion({RUNTIME_VERSION})"
 
 
 def list_devices(kind: str | None = None) -> list[DeviceInfo]:
@@ -67,7 +68,7 @@ class Handle:
         return False
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, object]:
         """All the options in force, defaults included."""
         watchdog, work = self._unit.watchdog or 0, self._unit.max_scheduled_work
         return {
@@ -123,7 +124,7 @@ class EdgeTpuHandle(Handle):
         return self._unit.exclusive
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, object]:
         return self._unit.options._asdict()
 
     @property
@@ -140,13 +141,21 @@ _others: dict[object, tuple[str, Unit]] = {}  # For each handle on a device that
 _HOST_DEFAULTS = (HOST.watchdog, HOST.max_scheduled_work, HOST.realtime)
 
 
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
 def open_device(
     device: str | int | os.PathLike[str] | DeviceInfo | None = None,
     *,
     index: int | None = None,
     path: str | os.PathLike[str] | None = None,
     exclusive: bool = False,
-    **settings: Any,
+    **settings: object,
 ) -> Handle:
     """Open a device by name, or an Edge TPU by bus, index or path: "usb", "pci:1", 0, "/dev/apex_0".
 
@@ -171,7 +180,7 @@ def open_device(
     return _open_other(name, given)
 
 
-def _open_other(name: str, given: dict[str, Any]) -> Handle:
+def _open_other(name: str, given: options.GivenOptions) -> Handle:
     registry.make_device(name)
     known = {
         "verbosity",
@@ -206,5 +215,5 @@ def opened_devices() -> list[Handle]:
 
 def public_key_of(devices: Iterable[object]) -> bytes | None:
     """The key that one of these handles was opened with, which a package for it must be signed by."""
-    keys = (device.options["public_key"] for device in devices if isinstance(device, EdgeTpuHandle))
+    keys = (device._unit.options.public_key for device in devices if isinstance(device, EdgeTpuHandle))
     return next(filter(None, keys), None)

@@ -59,3 +59,4 @@ class Machine:
         assert not [handle for handle in atoll.opened_devices() if handle.path]
         assert [broken for coral in self.corals for broken in coral.broken] == []
         assert not any(coral.owned for coral in self.corals)
+        eventually(lambda: not self.libusb.contexts)  # A search for chips may be having its last look.

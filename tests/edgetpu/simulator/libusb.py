@@ -29,10 +29,19 @@ class Session:
 
     def __init__(self, stick, context):
         self.stick, self.context, self.life = stick, context, stick.life
+        self.ids = stick.ids
 
     @property
     def gone(self):
         return self.life != self.stick.life or not self.stick.plugged
+
+
+class Context(list):
+    """Its transfers that have ended. As in a container, udev tells it nothing: its devices never change."""
+
+    def __init__(self, sticks):
+        ordered = sorted(sticks, key=lambda stick: stick.ports, reverse=True)
+        self.sessions = [Session(stick, self) for stick in ordered if stick.answers_scan()]
 
 
 class Transfer:
@@ -49,6 +58,7 @@ class Transfer:
 class Libusb:
     def __init__(self, patch):
         self.sticks, self.objects, self.numbers = [], {}, itertools.count(8, 8)
+        self.contexts = {}  # Those that are open.
         self.changed = threading.Condition()
         self.busy = 0.0  # Seconds spent being a device, which a benchmark takes off.
         usb1.loadLibrary(_Unloaded())
@@ -63,31 +73,39 @@ class Libusb:
         return 0
 
     def _at(self, pointer):
-        return self.objects[
+        thing = self.objects[
             pointer if isinstance(pointer, int) else ctypes.c_void_p.from_buffer(pointer).value
         ]
+        self.touched(getattr(thing, "context", thing))
+        return thing
+
+    def touched(self, context):
+        """For a test to watch which contexts are used."""
 
     def _nothing(self, *arguments):
         return 0
 
-    libusb_exit = libusb_ref_device = libusb_unref_device = libusb_free_device_list = _nothing
+    libusb_ref_device = libusb_unref_device = libusb_free_device_list = _nothing
     libusb_free_transfer = libusb_get_port_number = libusb_get_device_address = _nothing
 
     def libusb_init_context(self, reference, options, count):
-        return self._point(reference._obj, [])  # A context is its transfers that have ended.
+        context = Context(self.sticks)
+        self.contexts[id(context)] = context
+        return self._point(reference._obj, context)
+
+    def libusb_exit(self, context):
+        del self.contexts[id(self._at(context))]
 
     def libusb_get_device_list(self, context, reference):
-        sticks = sorted((s for s in self.sticks if s.plugged), key=lambda stick: stick.ports, reverse=True)
-        pointers = (c.libusb_device_p * (len(sticks) + 1))()
-        for position, stick in enumerate(sticks):
-            self._point(
-                c.libusb_device_p.from_buffer(pointers, 8 * position), Session(stick, self._at(context))
-            )
+        sessions = self._at(context).sessions
+        pointers = (c.libusb_device_p * (len(sessions) + 1))()
+        for position, session in enumerate(sessions):
+            self._point(c.libusb_device_p.from_buffer(pointers, 8 * position), session)
         reference._obj.contents = c.libusb_device_p.from_buffer(pointers)
-        return len(sticks)
+        return len(sessions)
 
     def libusb_get_device_descriptor(self, device, reference):
-        reference._obj.idVendor, reference._obj.idProduct = self._at(device).stick.ids
+        reference._obj.idVendor, reference._obj.idProduct = self._at(device).ids
         return 0
 
     def libusb_get_bus_number(self, device):
@@ -103,8 +121,10 @@ class Libusb:
 
     def libusb_open(self, device, reference):
         session = self._at(device)
-        if session.gone or session.stick.forbidden:
-            return NO_DEVICE if session.gone else ACCESS
+        if session.gone or session.stick.nodeless:
+            return NO_DEVICE
+        if session.stick.forbidden:
+            return ACCESS
         return self._point(reference._obj, Session(session.stick, session.context))
 
     def libusb_close(self, handle):

@@ -29,6 +29,8 @@ class Stick(Coral):
         self.running = self.runs_after_reset = mode == "application"
         self.life, self.owned, self.image = 0, None, b""
         self.taken = self.forbidden = self.wedged = False  # By another process; by udev; until power-cycled.
+        self.nodeless = False  # On the bus, but not in this container's /dev/bus/usb.
+        self.slowness = self.away = 0  # For how many scans it stays away each time it leaves, and this time.
         self.control_faults = deque()
         self.posted = defaultdict(deque)
         self.waiting = defaultdict(deque)  # Packets for the host.
@@ -45,8 +47,12 @@ class Stick(Coral):
         self.produced = self.delivered = 0
         self.inbox, self.program = bytearray(), self._program()
 
+    def answers_scan(self):
+        away, self.away = self.away, max(self.away - 1, 0)
+        return self.plugged and not away
+
     def _leave(self):
-        self.life, self.owned = self.life + 1, None
+        self.life, self.owned, self.away = self.life + 1, None, self.slowness
         self.end_all(usb1.TRANSFER_NO_DEVICE)
 
     def end_all(self, status):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -69,13 +69,13 @@ class Binding:
         rows = self.rows
         sent = [x.reshape(rows, -1).view(layer.word) for x, layer in zip(inputs, self.inputs, strict=True)]
         results: list[np.ndarray] = []
-        received: list[Any] = [None] * len(out)
+        received: dict[int, np.ndarray] = {}
         for (position, layer, port), result in zip(self.outputs, out, strict=True):
             if result is None or result.dtype != layer.dtype:
                 result = np.empty(port.shape, layer.dtype)
             results.append(result)
             received[position] = result.reshape(rows, -1).view(layer.word)
-        chip.run(self.package, sent, received, control)
+        chip.run(self.package, sent, [received[i] for i in range(len(out))], control)
         for i, port in self.narrowed:
             results[i] = _narrow(results[i], port)
         return results

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import time
 import weakref
@@ -24,6 +25,8 @@ IDLE_POLL = 0.1
 LONGEST_RETRY = 0.5  # Between attempts to reopen.
 LONGEST_REST = 30.0  # Before reopening a chip that opens well and then fails every run.
 PATIENCE = 6.0  # For one executable, when there is no watchdog.
+
+_chips: weakref.WeakSet[Chip] = weakref.WeakSet()  # With those that are still opening, or already closing.
 
 
 class Chip(Unit):
@@ -51,6 +54,7 @@ class Chip(Unit):
         self._work: Iterator[None] | None = None  # The run in progress, or one whose caller has given up.
         self._patience = 0.0
         self._strikes = 0  # Runs that have failed since one succeeded.
+        _chips.add(self)
         try:
             self.transport.open()
         except BaseException:
@@ -265,3 +269,12 @@ class Chip(Unit):
             self.transport.close(failed)
         except Exception as error:
             log.info("%s did not close in good order: %s", self.path, error)
+
+
+def _abandon_all() -> None:
+    for chip in list(_chips):
+        chip.abandon()
+    _chips.clear()
+
+
+os.register_at_fork(after_in_child=_abandon_all)

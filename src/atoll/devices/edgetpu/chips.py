@@ -8,8 +8,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from atoll.devices.edgetpu import options, pcie
 from atoll.devices.edgetpu.chip import Chip
@@ -79,7 +78,7 @@ def _live(path: str) -> Chip | None:
 
 def acquire(
     found: Found,
-    given: Mapping[str, Any],
+    given: options.GivenOptions,
     exclusive: bool = False,
     descriptors: bool = False,
     invited: bool = False,
@@ -103,7 +102,7 @@ def acquire(
         return chip
 
 
-def acquire_first(selector: Selector, given: Mapping[str, Any], exclusive: bool) -> Chip:
+def acquire_first(selector: Selector, given: options.GivenOptions, exclusive: bool) -> Chip:
     """One that is open already if it can be shared, or else the first that opens."""
     failures = []
     for found in sorted(selector.select(), key=lambda found: not _live(found.path)):
@@ -116,7 +115,7 @@ def acquire_first(selector: Selector, given: Mapping[str, Any], exclusive: bool)
     raise type(failures[0])("; ".join(map(str, failures)))
 
 
-def _check_shareable(chip: Chip, given: Mapping[str, Any], exclusive: bool) -> None:
+def _check_shareable(chip: Chip, given: options.GivenOptions, exclusive: bool) -> None:
     if exclusive or chip.exclusive:
         how = "exclusively" if chip.exclusive else "and so cannot be had exclusively"
         raise BusyError(f"the Edge TPU at {chip.path} is busy: this process has it open {how}")
@@ -141,8 +140,6 @@ def _close_all() -> None:
 def _after_fork() -> None:
     global _lock, _listing
     _lock, _listing = threading.Lock(), threading.Lock()
-    for chip in _chips.values():
-        chip.abandon()
     _chips.clear()
 
 

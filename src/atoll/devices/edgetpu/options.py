@@ -12,6 +12,10 @@ from atoll.errors import InputError
 LEVELS = ("Low", "Medium", "High", "Max")
 HERTZ = dict(zip(LEVELS, (62.5e6, 125e6, 250e6, 500e6), strict=True))
 
+# As a user gave it. Each reader tries what it needs of it, and `parse` reports whatever that raises.
+Value = Any
+GivenOptions = Mapping[str, Value]
+
 
 class EdgeTpuOptions(NamedTuple):
     version: int = 1
@@ -42,7 +46,7 @@ def raw_key(pem: bytes) -> bytes:
     return key.public_bytes_raw()
 
 
-def _key(value: Any) -> bytes | None:
+def _key(value: Value) -> bytes | None:
     if not value:
         return None
     pem = value.encode() if isinstance(value, str) else value
@@ -53,19 +57,19 @@ def _key(value: Any) -> bytes | None:
     return pem
 
 
-def _flag(value: Any) -> bool:
+def _flag(value: Value) -> bool:
     return {"true": True, "false": False, "1": True, "0": False}[str(value).lower()]
 
 
-def _level(value: Any) -> str:
+def _level(value: Value) -> str:
     return LEVELS[LEVELS.index(value.capitalize())]
 
 
-Reader = tuple[Callable[[Any], Any], str]  # What reads a value, and what it wants, in words.
+Reader = tuple[Callable[[Value], object], str]  # What reads a value, and what it wants, in words.
 
 
 def _whole(least: int, most: float = math.inf) -> Reader:
-    def read(value: Any) -> int:
+    def read(value: Value) -> int:
         if isinstance(value, bool) or int(value) != float(value) or not least <= int(value) <= most:
             raise ValueError
         return int(value)
@@ -95,9 +99,9 @@ _SPELLINGS = {
 }
 
 
-def parse(given: Mapping[str, Any]) -> dict[str, Any]:
+def parse(given: Mapping[str, object]) -> GivenOptions:
     """The options that were given, checked and under their own names."""
-    options = {}
+    options: dict[str, Value] = {}
     for key, value in given.items():
         name = _SPELLINGS.get(key, key.removeprefix("usb."))
         if name not in _READERS:
@@ -121,9 +125,9 @@ def parse(given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def complete(options: Mapping[str, Any], bus: str) -> EdgeTpuOptions:
+def complete(options: GivenOptions, bus: str) -> EdgeTpuOptions:
     """Fill in the defaults. At Max a USB stick can burn a hand, while the kernel throttles a PCIe card."""
-    defaults: dict[str, Any] = {
+    defaults: GivenOptions = {
         "performance_expectation": "High" if bus == "usb" else "Max",
         "descriptor_mode": os.environ.get("USB_ENABLE_BULK_DESCRIPTORS_FROM_DEVICE") == "1",
     }

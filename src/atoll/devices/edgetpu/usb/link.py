@@ -5,10 +5,16 @@ from __future__ import annotations
 import contextlib
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from atoll.devices.edgetpu.transport import BusyError, ForbiddenError, Found
+from atoll.devices.edgetpu.usb.context import UsbContext, between_forks, import_usb1
 from atoll.errors import DeviceError
+
+if TYPE_CHECKING:
+    from usb1 import USBDevice, USBDeviceHandle, USBTransfer
+
+T = TypeVar("T")
 
 BOOT_LOADER, APPLICATION = (0x1A6E, 0x089A), (0x18D1, 0x9302)
 SPEEDS = {1: "low", 2: "full", 3: "high", 4: "super", 5: "super", 6: "super"}  # By libusb's numbers.
@@ -21,37 +27,18 @@ UDEV_RULES = tuple(
 )
 
 
-def open_context() -> tuple[Any, Any]:
-    """The `usb1` module, and a context of its own for the caller to close."""
-    try:
-        import usb1
-    except ImportError:
-        raise DeviceError("USB needs the libusb1 package; install `atoll[edgetpu]`") from None
-    context = usb1.USBContext()
-    try:
-        context.open()
-    except OSError:
-        raise DeviceError(
-            "USB needs the system's libusb; install it with `apt install libusb-1.0-0`"
-        ) from None
-    except usb1.USBError as error:
-        raise DeviceError(f"libusb cannot reach the USB buses ({error}); is /dev/bus/usb there?") from None
-    return usb1, context
-
-
 def find() -> list[Found]:
     """The sticks in the order of their ports, which loading firmware does not change."""
-    usb1, context = open_context()
-    try:
-        return [found for found, _ in _sticks(context)]
-    except usb1.USBError as error:
-        raise DeviceError(f"libusb cannot list devices ({error})") from None
-    finally:
-        context.close()
+    usb1 = import_usb1()
+    with between_forks(), contextlib.closing(UsbContext()) as context:
+        try:
+            return [found for found, _ in _sticks(context)]
+        except usb1.USBError as error:
+            raise DeviceError(f"libusb cannot list devices ({error})") from None
 
 
-def _sticks(context: Any) -> list[tuple[Found, Any]]:
-    devices = context.getDeviceList(skip_on_error=True)
+def _sticks(context: UsbContext) -> list[tuple[Found, USBDevice]]:
+    devices = context.libusb.getDeviceList(skip_on_error=True)
     ours = [d for d in devices if (d.getVendorID(), d.getProductID()) in (BOOT_LOADER, APPLICATION)]
     sticks = []
     for device in sorted(ours, key=lambda device: (device.getBusNumber(), device.getPortNumberList())):
@@ -67,23 +54,31 @@ class Link:
     """The stick at one port, through the resets that make it a new device to the system."""
 
     def __init__(self, path: str) -> None:
-        self.usb1, self.context = open_context()
+        self.usb1 = import_usb1()
         self.found = Found("usb", path)
-        self.handle: Any = None
+        self.context: UsbContext | None = None
+        self.handle: USBDeviceHandle = None
         self.interface = self.block = 0  # The one that is claimed, and the boot loader's transfer size.
         self.claimed = False
 
     def attach(self) -> None:
         """Claim the stick. That comes before anything else, so that another process's work goes on."""
         self.detach()
-        try:
-            here = [stick for stick in _sticks(self.context) if stick[0].path == self.found.path]
-            if not here:
-                raise DeviceError("it is not plugged in")
-            self.found, device = here[0]
-            self.handle = device.open()
-        except self.usb1.USBError as error:
-            raise self.explain(error) from None
+        with between_forks():
+            context = self.context = UsbContext()
+            try:
+                sticks = {found.path: (found, context.own(device)) for found, device in _sticks(context)}
+                if self.found.path not in sticks:
+                    raise DeviceError("it is not plugged in")
+                self.found, device = sticks[self.found.path]
+                self.handle = context.own(device.open())
+            except self.usb1.USBErrorNoDevice:
+                raise DeviceError(
+                    "it was unplugged, or has no node in /dev/bus/usb; a container needs that whole folder "
+                    "mounted, since a stick gets a new node when it restarts"
+                ) from None
+            except self.usb1.USBError as error:
+                raise self.explain(error) from None
         self.interface, self.block = (0, 0) if self.found.firmware else self._boot_interface()
         self._retry(self.handle.claimInterface, self.interface)
         self.claimed = True
@@ -108,12 +103,22 @@ class Link:
         if reset:
             with contextlib.suppress(self.usb1.USBError):  # It fails if the stick comes back with other ids.
                 handle.resetDevice()
-        if handle is not None:
-            handle.close()
+        if self.context is not None:
+            self.context.close()
+            self.context = None
 
     def close(self) -> None:
         self.detach()
-        self.context.close()
+
+    def transfer(self) -> USBTransfer:
+        """A new one, which lasts until the stick is detached."""
+        assert self.context is not None
+        with between_forks():
+            return self.context.own(self.handle.getTransfer())
+
+    def handle_events(self, seconds: float) -> None:
+        assert self.context is not None
+        self.context.libusb.handleEventsTimeout(seconds)
 
     def get(self, kind: int, request: int, value: int, index: int, length: int) -> bytes:
         return bytes(self._retry(self.handle.controlRead, kind, request, value, index, length, TIMEOUT_MS))
@@ -122,7 +127,7 @@ class Link:
         if self._retry(self.handle.controlWrite, kind, request, value, index, data, TIMEOUT_MS) != len(data):
             raise DeviceError("a control transfer was cut short")
 
-    def _retry(self, call: Callable[..., Any], *arguments: Any) -> Any:
+    def _retry(self, call: Callable[..., T], *arguments: int | bytes) -> T:
         for _ in range(TRIES - 1):
             with contextlib.suppress(self.usb1.USBError):
                 return call(*arguments)

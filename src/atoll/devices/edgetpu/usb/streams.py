@@ -5,10 +5,9 @@ from __future__ import annotations
 import bisect
 import contextlib
 import struct
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from atoll.devices.edgetpu.image import Image
 from atoll.devices.edgetpu.options import EdgeTpuOptions
@@ -18,6 +17,9 @@ from atoll.devices.edgetpu.usb import boot
 from atoll.devices.edgetpu.usb.link import Link
 from atoll.devices.edgetpu.usb.power import Registers
 from atoll.errors import DeviceError
+
+if TYPE_CHECKING:
+    from usb1 import USBTransfer
 
 MESSAGES, DATA, EVENTS, REPORTS = 0x01, 0x81, 0x82, 0x83
 TAGS = {CHUNK: 0, INPUT: 1, SCRATCH: 1, PARAMETERS: 2}  # Of messages.
@@ -35,7 +37,7 @@ FAILURES = {1: "failed", TIMED_OUT: "timed out", 3: "was cancelled", 4: "stalled
 class Step(NamedTuple):
     """The transfers of some messages, or else the places that the next bytes from the chip fill."""
 
-    pieces: list[Any]
+    pieces: list[memoryview]
     incoming: int  # How many bytes. None are for messages.
 
 
@@ -63,7 +65,7 @@ class UsbImage(Image):
         if transfer.to_host:
             return Step([data], len(data))
         header = HEADER.pack(len(data), TAGS[transfer.buffer.kind])
-        pieces = [bytearray(header)]
+        pieces = [memoryview(bytearray(header))]
         if len(data) == self.executable.sizes[transfer.buffer]:  # Then the header can share its transfer.
             pieces, data = (
                 [],
@@ -97,9 +99,10 @@ class UsbTransport(Registers):
         self._forget()
 
     def _forget(self) -> None:
-        self.ended: deque[Any] = deque()
-        self.in_flight: dict[Any, tuple[int, int]] = {}  # Each transfer's endpoint and length.
-        self.spare: defaultdict[int, list[tuple[Any, int]]] = defaultdict(list)  # By endpoint, with lengths.
+        self.ended: deque[USBTransfer] = deque()
+        self.in_flight: dict[USBTransfer, tuple[int, int]] = {}  # Each transfer's endpoint and length.
+        # By endpoint, with their lengths.
+        self.spare: defaultdict[int, list[tuple[USBTransfer, int]]] = defaultdict(list)
         self.writes = self.reads = self.asked = 0  # In flight; `asked` is the reads' bytes.
         self.received = bytearray()
         self.events: deque[tuple[int, int, int]] = deque()  # Address, size and tag.
@@ -147,7 +150,7 @@ class UsbTransport(Registers):
             if len(self.ended) >= len(self.in_flight):
                 break
             with contextlib.suppress(self.link.usb1.USBError):
-                self.link.context.handleEventsTimeout(0.01)
+                self.link.handle_events(0.01)
         self._forget()
 
     def _drain(self) -> None:
@@ -157,10 +160,7 @@ class UsbTransport(Registers):
                     self.link.handle.bulkRead(endpoint, LONGEST_QUEUED, DRAIN_MS)
 
     def abandon(self) -> None:
-        # At exit, usb1 would cancel the transfers and release the stick through the shared descriptor.
-        for finalizer in list(getattr(weakref.finalize, "_registry", ())):
-            if (alive := finalizer.peek()) and type(alive[0]).__module__ == "usb1":
-                finalizer.detach()
+        """A child disowns each of libusb's contexts by itself."""
 
     def follow_chip(self) -> bool:
         if self.descriptors:
@@ -172,10 +172,10 @@ class UsbTransport(Registers):
         self.open()
         return True
 
-    def _post(self, endpoint: int, data: Any) -> None:
+    def _post(self, endpoint: int, data: memoryview | int) -> None:
         """Start a transfer of a buffer, or of so many bytes. It has no time limit: the run as a whole has."""
-        size, spare = len(data) if endpoint == MESSAGES else data, self.spare[endpoint]
-        transfer, before = spare.pop() if spare else (self.link.handle.getTransfer(), None)
+        size, spare = data if isinstance(data, int) else len(data), self.spare[endpoint]
+        transfer, before = spare.pop() if spare else (self.link.transfer(), None)
         if endpoint == MESSAGES or size != before:  # Setting a transfer up costs as much as all the rest.
             setup = transfer.setInterrupt if endpoint == REPORTS else transfer.setBulk
             setup(endpoint, data, callback=self.ended.append)
@@ -194,7 +194,7 @@ class UsbTransport(Registers):
         usb1, ended = self.link.usb1, self.ended
         try:
             if not ended:
-                self.link.context.handleEventsTimeout(seconds)
+                self.link.handle_events(seconds)
             for _ in range(len(ended)):
                 self._collect(ended.popleft())
             if self.queued and not self.reads:  # As in Google's driver, a read is always posted.
@@ -204,7 +204,7 @@ class UsbTransport(Registers):
         except usb1.USBError as error:
             raise self.link.explain(error) from None
 
-    def _collect(self, transfer: Any) -> None:
+    def _collect(self, transfer: USBTransfer) -> None:
         endpoint, asked = self.in_flight.pop(transfer)
         status, length = transfer.getStatus(), transfer.getActualLength()
         self.spare[endpoint].append((transfer, asked))
