@@ -6,7 +6,7 @@ import numpy as np
 from flatbuffers import flexbuffers
 
 import atoll
-from atoll.devices.edgetpu.package import Package
+from atoll.devices.edgetpu.package import ChipPackage
 from atoll.devices.edgetpu.schema import SCHEMA, unwrap
 from atoll.graph import Graph, Node, Tensor
 from tests import corpus
@@ -29,7 +29,7 @@ def options_in(path):
 
 def bare_graph(options, rows=1):
     """Only the operator, with a tensor for each layer, so that state goes in and out like any other."""
-    main = Package(memoryview(unwrap(options))).main
+    main = ChipPackage(memoryview(unwrap(options))).main
     states = [f"{layer.name}_variable_output" for layer in main.inputs]
     ordered = sorted(main.outputs, key=lambda layer: states.index(layer.name) if layer.name in states else -1)
     inputs, outputs = (

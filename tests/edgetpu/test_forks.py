@@ -39,7 +39,7 @@ WORK = {
     "closing": lambda: (dawdle(c, "libusb_exit"), atoll.list_devices("usb")),
     "opening usb": lambda: (dawdle(stick, "write"), held.append(atoll.open_device("usb:0"))),
     "opening pci": lambda: (dawdle(card, "write"), held.append(atoll.open_device("pci:0"))),
-    "opening cpu": lambda: (dawdle(manager.Handle, "__init__"), held.append(atoll.open_device("cpu"))),
+    "opening cpu": lambda: (dawdle(manager.DeviceHandle, "__init__"), held.append(atoll.open_device("cpu"))),
     "running": running,
 }
 thread = threading.Thread(target=WORK[sys.argv[2]])

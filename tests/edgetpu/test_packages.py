@@ -8,7 +8,7 @@ from flatbuffers import flexbuffers
 
 import atoll
 from atoll.devices.edgetpu import pcie
-from atoll.devices.edgetpu.package import Package
+from atoll.devices.edgetpu.package import ChipPackage
 from atoll.devices.edgetpu.schema import unwrap
 from atoll.devices.edgetpu.usb.streams import UsbImage
 from atoll.graph import Graph, Node, Quantization, Tensor
@@ -83,7 +83,7 @@ DAMAGE = [
 
 
 def read(options):
-    return Package(memoryview(unwrap(options)))
+    return ChipPackage(memoryview(unwrap(options)))
 
 
 @pytest.mark.parametrize(("problem", "edit"), DAMAGE)

@@ -17,7 +17,7 @@ import usb1
 
 import atoll
 from atoll.devices.edgetpu.image import link
-from atoll.devices.edgetpu.package import Package
+from atoll.devices.edgetpu.package import ChipPackage
 from atoll.devices.edgetpu.schema import unwrap
 from atoll.runtime.scheduler import SCHEDULER
 from tests import corpus
@@ -118,7 +118,7 @@ class Replay:
     def load(self, record):
         choices = models.options_in(corpus.ROOT / record["file"])
         options = next(each for each in choices if digest(unwrap(each)) == record["package_sha256"])
-        self.loaded[record["model"]] = options, Package(memoryview(unwrap(options)))
+        self.loaded[record["model"]] = options, ChipPackage(memoryview(unwrap(options)))
 
     def net(self, model, rows=1):
         if (model, rows) not in self.nets:

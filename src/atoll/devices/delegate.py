@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,11 +19,13 @@ from atoll.devices.protocol import Artifact, Control, Cost, Device, Options, Pro
 from atoll.errors import DeviceError, ModelError
 
 if TYPE_CHECKING:
+    from ai_edge_litert.interpreter import Interpreter
+
     from atoll.graph import Graph, Node
 
 
 @functools.cache
-def litert() -> Any:
+def litert() -> ModuleType:
     """The real `ai_edge_litert.interpreter`, even while the drop-in has taken that name."""
     try:
         path = import_module("ai_edge_litert").__path__
@@ -43,11 +46,11 @@ class DelegateDevice(Device):
     """
 
     def __init__(
-        self, library: str | os.PathLike[str] = "", options: Mapping[str, Any] | None = None
+        self, library: str | os.PathLike[str] = "", options: Mapping[str, object] | None = None
     ) -> None:
         self.library, _, query = os.fspath(library).partition("?")
         pairs = (pair.partition("=") for pair in query.split("&") if pair)
-        self.options = {key: value for key, _, value in pairs} | dict(options or {})
+        self.options: dict[str, object] = {key: value for key, _, value in pairs} | dict(options or {})
         self.name = f"delegate:{self.library}" if self.library else "delegate"
 
     def refusal(self, node: Node) -> str | None:
@@ -107,7 +110,7 @@ class DelegateDevice(Device):
 class DelegateProgram(Program):
     """One interpreter, which runs take in turn, since each would hold the model on the accelerator anew."""
 
-    def __init__(self, name: str, interpreter: Any, origins: tuple[int, ...]) -> None:
+    def __init__(self, name: str, interpreter: Interpreter, origins: tuple[int, ...]) -> None:
         self._name, self._interpreter, self._origins = name, interpreter, origins
         self._inputs = [details["index"] for details in interpreter.get_input_details()]
         self._outputs = [details["index"] for details in interpreter.get_output_details()]

@@ -46,7 +46,7 @@ def list_devices(kind: str | None = None) -> list[DeviceInfo]:
     return [DeviceInfo(name, name) for name in others if kind in (None, name)] + devices
 
 
-class Handle:
+class DeviceHandle:
     """One reference to an open device, which closes with its last handle and its last net."""
 
     def __init__(self, info: DeviceInfo, unit: Unit, release: Callable[[], object] | None) -> None:
@@ -94,14 +94,14 @@ class Handle:
         if self._release:
             self._release()
 
-    def __enter__(self) -> Handle:
+    def __enter__(self) -> DeviceHandle:
         return self
 
     def __exit__(self, *details: object) -> None:
         self.close()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Handle) and (self.name, self._unit) == (other.name, other._unit)
+        return isinstance(other, DeviceHandle) and (self.name, self._unit) == (other.name, other._unit)
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -113,7 +113,7 @@ class Handle:
         return f"<{self.name}, {'closed' if self.closed else 'ready' if self.ready else 'not ready'}>"
 
 
-class EdgeTpuHandle(Handle):
+class EdgeTpuHandle(DeviceHandle):
     _unit: Chip
 
     def __init__(self, chip: Chip, owning: bool) -> None:
@@ -156,7 +156,7 @@ def open_device(
     path: str | os.PathLike[str] | None = None,
     exclusive: bool = False,
     **settings: object,
-) -> Handle:
+) -> DeviceHandle:
     """Open a device by name, or an Edge TPU by bus, index or path: "usb", "pci:1", 0, "/dev/apex_0".
 
     With no arguments it is any Edge TPU. `settings` are its options, in either spelling.
@@ -180,7 +180,7 @@ def open_device(
     return _open_other(name, given)
 
 
-def _open_other(name: str, given: options.GivenOptions) -> Handle:
+def _open_other(name: str, given: options.GivenOptions) -> DeviceHandle:
     registry.make_device(name)
     known = {
         "verbosity",
@@ -195,7 +195,7 @@ def _open_other(name: str, given: options.GivenOptions) -> Handle:
         if (work := given.get("max_scheduled_work_ns")) is not None:
             unit.max_scheduled_work = None if work < 0 else work / 1e9
         _others[token := object()] = name, unit
-        return Handle(DeviceInfo(name, name), unit, lambda: _close_other(token))
+        return DeviceHandle(DeviceInfo(name, name), unit, lambda: _close_other(token))
 
 
 def _close_other(token: object) -> None:
@@ -204,11 +204,11 @@ def _close_other(token: object) -> None:
             HOST.watchdog, HOST.max_scheduled_work, HOST.realtime = _HOST_DEFAULTS
 
 
-def opened_devices() -> list[Handle]:
+def opened_devices() -> list[DeviceHandle]:
     """The shared devices that handles or nets hold. These handles only watch: they keep nothing open."""
     others = dict(list(_others.values()))
     return [
-        *(Handle(DeviceInfo(name, name), unit, None) for name, unit in others.items()),
+        *(DeviceHandle(DeviceInfo(name, name), unit, None) for name, unit in others.items()),
         *(EdgeTpuHandle(chip, False) for chip in chips.opened() if not chip.exclusive),
     ]
 

@@ -1,7 +1,7 @@
 """A drop-in for LiteRT's `ai_edge_litert.interpreter`, and for `tflite_runtime.interpreter` before it."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from atoll.tflite.names import install
 
@@ -26,7 +26,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # On first use, so that `install` does not import NumPy.
     if name not in (*__all__, "interpreter"):
         raise AttributeError(f"module 'atoll.tflite' has no attribute {name!r}")

@@ -6,16 +6,13 @@ import enum
 import os
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
 from atoll.errors import Error
 from atoll.tflite.delegates import Delegate, load_delegate, settings_for
-from atoll.tflite.model import Model
-from atoll.tflite.subgraph import Subgraph
-
-Details = dict[str, Any]
+from atoll.tflite.model import SharedModel
+from atoll.tflite.subgraph import Details, Subgraph
 
 
 class OpResolverType(enum.Enum):
@@ -60,7 +57,7 @@ class Interpreter(Subgraph):
             raise ValueError("give either model_path or model_content")
         origin = os.fsdecode(model_path) if model_path else memoryview(model_content or b"")
         try:
-            model = Model(origin, settings_for(experimental_delegates or (), num_threads))
+            model = SharedModel(origin, settings_for(experimental_delegates or (), num_threads))
         except OSError as error:
             raise ValueError(f"Could not open {origin!r}: {error.strerror}") from None
         except Error as error:
@@ -96,7 +93,7 @@ class Interpreter(Subgraph):
 
     def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:
         return {
-            key: {side: dict(entry[side]) for side in ("inputs", "outputs")}
+            key: {"inputs": dict(entry["inputs"]), "outputs": dict(entry["outputs"])}
             for key, entry in self._model.signatures.items()
         }
 

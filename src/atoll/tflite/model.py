@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
@@ -13,10 +14,30 @@ if TYPE_CHECKING:
     from atoll.graph import Graph, Tensor
     from atoll.runtime.stream import Stream
 
-Record = dict[str, Any]
+    # Only for the checker, since making these classes would lengthen every start.
+    class TensorOutline(TypedDict):
+        name: str
+        shape: list[int]
+        signature: list[int]
+        dtype: str
+        scales: Sequence[float]
+        zero_points: Sequence[int]
+        axis: int
+
+    class SubgraphOutline(TypedDict):
+        count: int  # Of its tensors, which the rest give by their numbers.
+        inputs: list[int]
+        outputs: list[int]
+        records: list[tuple[int, TensorOutline]]
+        variables: list[tuple[int, str]]
+
+    class SignatureOutline(TypedDict):
+        subgraph: int
+        inputs: dict[str, int]
+        outputs: dict[str, int]
 
 
-def describe(tensor: Tensor) -> Record:
+def describe(tensor: Tensor) -> TensorOutline:
     """A tensor in the types of JSON."""
     quantization = tensor.quantization
     return {
@@ -30,7 +51,7 @@ def describe(tensor: Tensor) -> Record:
     }
 
 
-def _outline(model: Graph) -> Record:
+def _outline(model: Graph) -> dict[str, object]:
     """All that the usual calls need to know, so that a warm start does not parse the model."""
     from atoll.compiler.variables import Variables
 
@@ -57,17 +78,17 @@ def _outline(model: Graph) -> Record:
     return {"subgraphs": subgraphs, "signatures": signatures, "operators": operators}
 
 
-class Model:
+class SharedModel:
     """Each subgraph and shape is a net of its own, but all have the same variables.
 
     The stream that ran last holds its variables itself, so that running it again copies nothing.
     """
 
-    def __init__(self, origin: str | memoryview, settings: dict[str, Any]) -> None:
+    def __init__(self, origin: str | memoryview, settings: dict[str, object]) -> None:
         self.source = Source(origin)
         outline = self.source.remember("interpreter", lambda: _outline(self.source.graph()))
-        self.subgraphs: list[Record] = outline["subgraphs"]
-        self.signatures: dict[str, Record] = outline["signatures"]
+        self.subgraphs: list[SubgraphOutline] = outline["subgraphs"]
+        self.signatures: dict[str, SignatureOutline] = outline["signatures"]
         self.operators: list[str] = outline["operators"]
         # LiteRT lets a loop, such as a speech decoder's, run for as long as it needs.
         self.settings = {**settings, "loop_timeout": None} if "WHILE" in self.operators else settings

@@ -13,7 +13,10 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from importlib.abc import Loader
 
 _INTERPRETERS = ("tflite_runtime.interpreter", "ai_edge_litert.interpreter")
 # The releases whose interfaces the drop-ins follow.
@@ -34,7 +37,7 @@ class _OldNames:
 
     @classmethod
     def find_spec(cls, name: str, path: Sequence[str] | None = None, _: object = None) -> ModuleSpec | None:
-        loader: Any = cls
+        loader = cast("Loader", cls)
         if name in _VERSIONS:
             # The rest of a real LiteRT stays within reach, for its schema and for the `delegate` device.
             real = name == "ai_edge_litert" and PathFinder.find_spec(name)

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
 import atoll
 from atoll.errors import Error
 from atoll.runtime.ports import allocate
-from atoll.tflite.model import Model, Record, describe
+from atoll.tflite.model import SharedModel, describe
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from atoll import Net
+    from atoll.graph import Tensor
+    from atoll.tflite.model import TensorOutline
 
 Shape = tuple[int, ...]
+Buffers = dict[int | None, np.ndarray]  # By a port's `index`, which those of a .tflite always have.
+Details = dict[str, Any]  # LiteRT's plain dicts, which clients index as they please.
 
 MAX_SHAPES = 16  # Kept in memory. Others come back from the cache on disk.
 # Each inner tensor that is read costs a compilation. A client that reads more than this wants them all.
@@ -27,7 +36,7 @@ _UNALLOCATED = "call allocate_tensors() first"
 class _Allocation:
     """The net and the buffers for one set of input shapes."""
 
-    def __init__(self, net: Any, buffers: dict[int, np.ndarray], last_inputs: list[np.ndarray]) -> None:
+    def __init__(self, net: Net, buffers: Buffers, last_inputs: list[np.ndarray]) -> None:
         self.net, self.buffers, self.last_inputs = net, buffers, last_inputs
         self.stream = net.stream()
         self.initial = self.stream.state
@@ -54,13 +63,13 @@ class Subgraph:
     inputs and the state that it began with.
     """
 
-    def __init__(self, model: Model, number: int) -> None:
+    def __init__(self, model: SharedModel, number: int) -> None:
         outline = model.subgraphs[number]
         self._model, self._number = model, number
         self._count: int = outline["count"]
         self._inputs: list[int] = outline["inputs"]
         self._outputs: list[int] = outline["outputs"]
-        self._records: dict[int, Record] = dict(outline["records"])
+        self._records: dict[int, TensorOutline] = dict(outline["records"])
         self._variables: dict[int, str] = dict(outline["variables"])
         self._has_inner = self._count > len(self._records)
         self._shapes: dict[int, Shape] = {i: tuple(self._records[i]["shape"]) for i in self._inputs}
@@ -70,13 +79,13 @@ class Subgraph:
         self._latest: _Allocation | None = None
         self._ready: _Allocation | None = None  # The latest, unless an input has been resized since.
         self._why_not_ready = _UNALLOCATED
-        self._buffers: dict[int, np.ndarray] = {}
+        self._buffers: Buffers = {}
         self._views: list[weakref.ref[np.ndarray]] = []
 
-    def _details(self, index: int) -> dict[str, Any]:
+    def _details(self, index: int) -> Details:
         record = self._record(index)
-        shape = self._buffers[index].shape if index in self._buffers else self._shapes.get(index)
-        shape = record["shape"] if shape is None else shape
+        buffer = self._buffers.get(index)
+        shape = self._shapes.get(index, record["shape"]) if buffer is None else buffer.shape
         scales, zero_points = record["scales"], record["zero_points"]
         return {
             "name": record["name"],
@@ -94,7 +103,9 @@ class Subgraph:
             "sparsity_parameters": {},
         }
 
-    def resize_tensor_input(self, input_index: int, tensor_size: Any, strict: bool = False) -> None:
+    def resize_tensor_input(
+        self, input_index: int, tensor_size: Sequence[int] | np.ndarray, strict: bool = False
+    ) -> None:
         """Give an input another shape. With `strict`, only sizes of -1 in its signature may change."""
         if self._views:
             raise _view_held()
@@ -188,11 +199,11 @@ class Subgraph:
         for name in self._variables.values():
             self._model.variables().pop(name, None)
 
-    def set_tensor(self, tensor_index: int, value: Any) -> None:
+    def set_tensor(self, tensor_index: int, value: ArrayLike) -> None:
         """Copy a value, of the tensor's own type and shape, into an input."""
         try:
             buffer = self._buffers[tensor_index]
-            fits = value.dtype is buffer.dtype and value.shape == buffer.shape
+            fits = value.dtype is buffer.dtype and value.shape == buffer.shape  # type: ignore[union-attr]
         except (KeyError, AttributeError):
             fits = False
         if not fits:
@@ -212,7 +223,7 @@ class Subgraph:
             )
         return buffer
 
-    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Any:
+    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> np.ndarray:
         """A copy of any tensor's value. As in LiteRT, one with no dimensions comes as a scalar."""
         if subgraph_index:
             return self._subgraph(subgraph_index).get_tensor(tensor_index)
@@ -226,11 +237,11 @@ class Subgraph:
             raise ValueError(f"there is no subgraph {number}; the model has {1 + len(self._others)}")
         return self._others[number - 1] if number else self
 
-    def tensor(self, tensor_index: int) -> Callable[[], Any]:
+    def tensor(self, tensor_index: int) -> Callable[[], np.ndarray]:
         """A function that gives a live view of a tensor. Drop the view before the next `invoke`."""
         return partial(self._view, tensor_index)
 
-    def _view(self, index: int) -> Any:
+    def _view(self, index: int) -> np.ndarray:
         buffer = self._buffers.get(index)
         if buffer is None:
             buffer = self._find(index)
@@ -261,7 +272,7 @@ class Subgraph:
     def _watch(self, index: int, old: _Allocation) -> None:
         nodes = self._model.graph.subgraphs[self._number].nodes
         made = [t.index for node in nodes for t in node.outputs if t.dtype.kind in "biufc"]
-        inner: list[Any] = [number for number in made if number not in self._outputs]
+        inner = [number for number in made if number is not None and number not in self._outputs]
         if index not in inner:
             raise ValueError(f"tensor {index} has no value: no operator writes numbers to it")
         watched = [*self._watched, index] if len(self._watched) < MAX_WATCHED else inner
@@ -281,7 +292,7 @@ class Subgraph:
             self._ready = new
         self._buffers.update({number: new.buffers[number] for number in watched if number in new.buffers})
 
-    def _compile(self, shapes: tuple[Shape, ...], watched: list[int]) -> Any:
+    def _compile(self, shapes: tuple[Shape, ...], watched: list[int]) -> Net:
         # What equals the default is left out, so that the cache serves the drop-in and the API alike.
         settings: dict[str, Any] = dict(self._model.settings)
         if [list(shape) for shape in shapes] != [self._records[index]["shape"] for index in self._inputs]:
@@ -296,16 +307,16 @@ class Subgraph:
         except Error as error:
             raise RuntimeError(str(error)) from error
 
-    def _checked(self, index: Any) -> int:
+    def _checked(self, index: SupportsIndex) -> int:
         index = operator.index(index)
         if not 0 <= index < self._count:
             raise ValueError(f"there is no tensor {index}; the subgraph has {self._count}")
         return index
 
-    def _tensor(self, index: int) -> Any:
+    def _tensor(self, index: int) -> Tensor:
         return self._model.graph.subgraphs[self._number].numbered[index]
 
-    def _record(self, index: int) -> Record:
+    def _record(self, index: int) -> TensorOutline:
         return self._records.get(index) or describe(self._tensor(self._checked(index)))
 
 

@@ -35,7 +35,7 @@ class Machine:
         for name in ("ATOLL_FIRMWARE", "ATOLL_FALLBACK", "USB_ENABLE_BULK_DESCRIPTORS_FROM_DEVICE"):
             patch.delenv(name, raising=False)
         patch.setattr(chip, "IDLE_POLL", idle_poll)
-        patch.setattr(program, "Package", self.library.learn)
+        patch.setattr(program, "ChipPackage", self.library.learn)
 
     @property
     def device_seconds(self):

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from atoll.devices.edgetpu.package import CHUNK, INPUT, OUTPUT, SCRATCH, Buffer, Package, Transfer
+from atoll.devices.edgetpu.package import CHUNK, INPUT, OUTPUT, SCRATCH, ChipBuffer, ChipPackage, Transfer
 
 POWER = 0x1A318
 REGISTERS = {
@@ -40,8 +40,8 @@ class Library:
 
     def learn(self, data):
         if bytes(data) not in self.packages:
-            self.packages[bytes(data)] = Package(memoryview(bytes(data)))
-        return Package(data)
+            self.packages[bytes(data)] = ChipPackage(memoryview(bytes(data)))
+        return ChipPackage(data)
 
     def recognise(self, chunk):
         for package in reversed(list(self.packages.values())):
@@ -127,9 +127,9 @@ class Coral:
         hints, addresses, produced = list(executable.hints), {}, {}
         self.inputs = {}
         if not executable.complete:
-            scratch = [Buffer(SCRATCH)] if executable.sizes[Buffer(SCRATCH)] else []
+            scratch = [ChipBuffer(SCRATCH)] if executable.sizes[ChipBuffer(SCRATCH)] else []
             outputs = [
-                Buffer(OUTPUT, out.name, i) for out in executable.outputs for i in range(executable.batch)
+                ChipBuffer(OUTPUT, out.name, i) for out in executable.outputs for i in range(executable.batch)
             ]
             order = (
                 [(b, True) for b in scratch] + [(b, False) for b in scratch] + [(b, True) for b in outputs]

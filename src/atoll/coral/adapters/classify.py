@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from atoll.tflite import Interpreter
+    from atoll.tflite.interpreter import Interpreter
 
 
 class Class(NamedTuple):

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 if TYPE_CHECKING:
-    from atoll.tflite import Interpreter
+    from numpy.typing import ArrayLike
+
+    from atoll.tflite.interpreter import Interpreter
+
+Picture = TypeVar("Picture", bound="ArrayLike")
 
 
 def input_details(interpreter: Interpreter, key: str) -> Any:
@@ -33,13 +37,13 @@ def output_tensor(interpreter: Interpreter, i: int) -> np.ndarray:
     return interpreter.tensor(interpreter.get_output_details()[i]["index"])()
 
 
-def set_input(interpreter: Interpreter, data: Any) -> None:
+def set_input(interpreter: Interpreter, data: ArrayLike) -> None:
     input_tensor(interpreter)[...] = data
 
 
 def set_resized_input(
-    interpreter: Interpreter, size: tuple[int, int], resize: Callable[[tuple[int, int]], Any]
-) -> tuple[Any, tuple[float, float]]:
+    interpreter: Interpreter, size: tuple[int, int], resize: Callable[[tuple[int, int]], Picture]
+) -> tuple[Picture, tuple[float, float]]:
     """Fit an image of `size` into the input's top left, keeping its proportions and padding with zeros.
 
     `resize` is given the new width and height. Returns its image, and the scale along each axis.

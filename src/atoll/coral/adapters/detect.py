@@ -10,7 +10,7 @@ from atoll.coral.adapters import common
 from atoll.detections import decode_ssd
 
 if TYPE_CHECKING:
-    from atoll.tflite import Interpreter
+    from atoll.tflite.interpreter import Interpreter
 
 
 class BBox(NamedTuple):

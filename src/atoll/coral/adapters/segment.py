@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from atoll.tflite import Interpreter
+    from atoll.tflite.interpreter import Interpreter
 
 
 def get_output(interpreter: Interpreter) -> np.ndarray:

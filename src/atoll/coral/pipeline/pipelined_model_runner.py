@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from atoll.tflite import Interpreter
+    from atoll.tflite.interpreter import Interpreter
 
 Tensors = dict[str, np.ndarray]
 # Enough for a segment to find its next request waiting, while a full output queue still holds the input up.

@@ -29,7 +29,7 @@ def set_verbosity(verbosity: int) -> bool:
     return True
 
 
-def load_edgetpu_delegate(options: Mapping[str, Any] | None = None) -> Delegate:
+def load_edgetpu_delegate(options: Mapping[str, object] | None = None) -> Delegate:
     return load_delegate("libedgetpu.so.1", options)
 
 

@@ -43,14 +43,14 @@ class EdgeTpuDevice(Device):
         return Cost(1e-3, 2e-3)  # Nothing else can run the node, so this never decides a plan.
 
     def compile(self, graph: Graph, options: Options, control: Control | None = None) -> Artifact:
-        from atoll.devices.edgetpu.binding import Binding, Port
-        from atoll.devices.edgetpu.package import Package
+        from atoll.devices.edgetpu.binding import Binding, TensorForm
+        from atoll.devices.edgetpu.package import ChipPackage
         from atoll.devices.edgetpu.schema import unwrap
 
         constants = [t for t in graph.tensors() if t.data is not None and t not in graph.inputs]
         tensors = [*graph.inputs, *constants, *(tensor for node in graph.nodes for tensor in node.outputs)]
         numbers = {tensor: number for number, tensor in enumerate(tensors)}
-        ports = [Port(t.shape, t.dtype.name, t.scale, t.zero_point) for t in tensors]
+        ports = [TensorForm(t.shape, t.dtype.name, t.scale, t.zero_point) for t in tensors]
         sections = {
             f"constant{numbers[t]}": np.frombuffer(np.asarray(t.data).tobytes(), np.uint8) for t in constants
         }
@@ -58,7 +58,7 @@ class EdgeTpuDevice(Device):
         for position, node in enumerate(graph.nodes):
             data = unwrap(node.attributes["custom_options"])
             reads, writes = [numbers[t] for t in node.operands], [numbers[t] for t in node.outputs]
-            Binding(Package(memoryview(data)), [ports[i] for i in reads], [ports[i] for i in writes])
+            Binding(ChipPackage(memoryview(data)), [ports[i] for i in reads], [ports[i] for i in writes])
             sections[f"package{position}"] = np.frombuffer(data, np.uint8)
             nodes.append({"inputs": reads, "outputs": writes, "origins": node.origins})
         description = {

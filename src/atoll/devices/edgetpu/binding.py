@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from atoll.devices.edgetpu.chip import Chip
-from atoll.devices.edgetpu.layers import Layer, OutputLayer
-from atoll.devices.edgetpu.package import Package
+from atoll.devices.edgetpu.layers import ChipLayer, OutputLayer
+from atoll.devices.edgetpu.package import ChipPackage
 from atoll.devices.edgetpu.schema import require
 from atoll.devices.protocol import Control
 
 STATE_SUFFIX = "_variable_output"
 
 
-class Port(NamedTuple):
+class TensorForm(NamedTuple):
     """As much of a tensor as a run needs."""
 
     shape: Sequence[int]
@@ -29,7 +29,9 @@ class Port(NamedTuple):
 class Binding:
     """Input i is input layer i. The outputs are the ordinary layers, then the state in the inputs' order."""
 
-    def __init__(self, package: Package, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+    def __init__(
+        self, package: ChipPackage, inputs: Sequence[TensorForm], outputs: Sequence[TensorForm]
+    ) -> None:
         self.package, main = package, package.main
         states = {layer.name + STATE_SUFFIX: position for position, layer in enumerate(main.inputs)}
         self.order = sorted(range(len(main.outputs)), key=lambda i: states.get(main.outputs[i].name, -1))
@@ -47,7 +49,7 @@ class Binding:
         ]
         self.runs = -(-self.rows // main.batch)
 
-    def _check(self, layer: Layer, port: Port) -> None:
+    def _check(self, layer: ChipLayer, port: TensorForm) -> None:
         elements = layer.elements * layer.count
         layer.check(
             math.prod(port.shape) == self.rows * elements
@@ -81,7 +83,7 @@ class Binding:
         return results
 
 
-def _narrow(wide: np.ndarray, port: Port) -> np.ndarray:
+def _narrow(wide: np.ndarray, port: TensorForm) -> np.ndarray:
     if wide.dtype.kind == "f":
         with np.errstate(all="ignore"):
             wide = np.nan_to_num(wide / np.float32(port.scale) + np.float32(port.zero_point))

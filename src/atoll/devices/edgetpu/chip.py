@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from atoll.devices.edgetpu.image import Image
+from atoll.devices.edgetpu.image import LinkedImage
 from atoll.devices.edgetpu.options import HERTZ, EdgeTpuOptions
-from atoll.devices.edgetpu.package import Executable, Package
+from atoll.devices.edgetpu.package import ChipExecutable, ChipPackage
 from atoll.devices.edgetpu.pcie import PcieTransport
 from atoll.devices.edgetpu.transport import Found, log
 from atoll.devices.edgetpu.usb.streams import UsbTransport
@@ -46,10 +46,10 @@ class Chip(Unit):
         self._counting = threading.RLock()  # The garbage collector may release a handle at any point.
         self._lock = threading.Lock()  # Over the transport, and all that follows.
         self._wake = threading.Event()
-        self._images: weakref.WeakKeyDictionary[Package, dict[Executable, Image]] = (
+        self._images: weakref.WeakKeyDictionary[ChipPackage, dict[ChipExecutable, LinkedImage]] = (
             weakref.WeakKeyDictionary()
         )
-        self._cached: weakref.WeakSet[Package] = weakref.WeakSet()
+        self._cached: weakref.WeakSet[ChipPackage] = weakref.WeakSet()
         self._token = 0
         self._work: Iterator[None] | None = None  # The run in progress, or one whose caller has given up.
         self._patience = 0.0
@@ -104,11 +104,11 @@ class Chip(Unit):
             log.warning("the Edge TPU at %s has failed, and will be reopened: %s", self.path, reason)
             self._wake.set()
 
-    def holds(self, package: Package) -> bool:
+    def holds(self, package: ChipPackage) -> bool:
         """Whether the package's main executable can run without its parameters being sent first."""
         return package.caching is None or (package.main.token == self._token and package in self._cached)
 
-    def seconds(self, executable: Executable) -> float:
+    def seconds(self, executable: ChipExecutable) -> float:
         """An estimate of one run, from the user's figures where there are any."""
         hertz, bandwidth = self.options.tpu_frequency_hz, self.options.host_to_tpu_bps
         seconds = executable.cycles / (hertz if hertz > 0 else HERTZ[self.options.performance_expectation])
@@ -127,7 +127,7 @@ class Chip(Unit):
 
     def run(
         self,
-        package: Package,
+        package: ChipPackage,
         inputs: Sequence[np.ndarray],
         outputs: Sequence[np.ndarray],
         control: Control | None,
@@ -176,7 +176,7 @@ class Chip(Unit):
         self._cached.clear()
         self._token = 0
 
-    def _image(self, package: Package, executable: Executable) -> Image:
+    def _image(self, package: ChipPackage, executable: ChipExecutable) -> LinkedImage:
         try:
             return self._images[package][executable]
         except KeyError:

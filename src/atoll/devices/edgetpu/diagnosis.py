@@ -16,12 +16,12 @@ PCI_DEVICES = "/sys/bus/pci/devices"
 RULES_FILE = "/etc/udev/rules.d/99-edgetpu.rules"
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     state: str  # In a word or two.
     advice: list[str]
 
 
-def examine(found: Found) -> Finding:
+def examine(found: Found) -> Diagnosis:
     advice = []
     if found.speed in ("low", "full", "high"):
         advice.append(
@@ -29,31 +29,31 @@ def examine(found: Found) -> Finding:
             "long. Use a USB 3 port and cable."
         )
     if held := [chip for chip in chips.opened() if chip.path == found.path]:
-        return Finding("open" if held[0].ready else "recovering", advice)
+        return Diagnosis("open" if held[0].ready else "recovering", advice)
     try:
         _claim_briefly(found)
     except BusyError as error:
-        return Finding(
+        return Diagnosis(
             "busy", [_sentence(error), "Stop that process, or share the device with `atoll serve`.", *advice]
         )
     except ForbiddenError:
-        return Finding("no permission", [*_permission_advice(found), *advice])
+        return Diagnosis("no permission", [*_permission_advice(found), *advice])
     except DeviceError as error:
-        return Finding("failed", [_sentence(error), *advice])
+        return Diagnosis("failed", [_sentence(error), *advice])
     if not found.firmware:
         try:
             firmware.load()
         except DeviceError as error:
-            return Finding("needs firmware", [_sentence(error), *advice])
+            return Diagnosis("needs firmware", [_sentence(error), *advice])
         advice.append("It is in its boot loader, and is sent its firmware when it is opened.")
-    return Finding("free", advice)
+    return Diagnosis("free", advice)
 
 
 def _claim_briefly(found: Found) -> None:
     if found.type == "pci":
         os.close(pcie.open_node(found.path))
     else:
-        with contextlib.closing(link.Link(found.path)) as stick:
+        with contextlib.closing(link.UsbLink(found.path)) as stick:
             stick.attach()
 
 

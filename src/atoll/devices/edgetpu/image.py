@@ -14,16 +14,16 @@ from atoll.devices.edgetpu.package import (
     PAGE,
     PARAMETERS,
     SCRATCH,
-    Buffer,
-    Executable,
-    Link,
+    ChipBuffer,
+    ChipExecutable,
+    Relocation,
 )
 
 # Kinds that travel the same way are neighbours, so that one mapping serves each way.
 ORDER = (CHUNK, PARAMETERS, INPUT, SCRATCH, OUTPUT)
 
 
-def link(chunk: memoryview, field: Link, address: int) -> None:
+def link(chunk: memoryview, field: Relocation, address: int) -> None:
     """Write half of an address into a field, which need not begin at a byte."""
     start, shift = divmod(field.bit, 8)
     window = chunk[start : (field.bit + 39) // 8]
@@ -32,7 +32,7 @@ def link(chunk: memoryview, field: Link, address: int) -> None:
     window[:] = bits.to_bytes(len(window), "little")
 
 
-class Image:
+class LinkedImage:
     """One block of whole pages that holds every buffer, and that the chip sees at `base`.
 
     Tensors are copied in and out, so the chip never sees a caller's memory, whatever goes wrong.
@@ -41,34 +41,34 @@ class Image:
     base: int  # Aligned to 4 GiB, so that the chip never has to carry between the halves of an address.
     lead = 0  # Spare bytes before each buffer.
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: ChipExecutable) -> None:
         self.executable = executable
-        self.offsets: dict[Buffer, int] = {}
+        self.offsets: dict[ChipBuffer, int] = {}
         size = 0
         for buffer in sorted(executable.sizes, key=lambda buffer: ORDER.index(buffer.kind)):
             self.offsets[buffer] = size + self.lead
             size += self.lead + -(-executable.sizes[buffer] // PAGE) * PAGE
         self.memory = np.frombuffer(mmap.mmap(-1, size), np.uint8)
-        self.bytes(Buffer(PARAMETERS)).data[:] = executable.parameters
+        self.bytes(ChipBuffer(PARAMETERS)).data[:] = executable.parameters
         for number, (bits, fields) in enumerate(zip(executable.chunks, executable.links, strict=True)):
-            chunk = self.bytes(Buffer(CHUNK, "", number)).data
+            chunk = self.bytes(ChipBuffer(CHUNK, "", number)).data
             chunk[:] = bits
             for field in fields:
                 link(chunk, field, self.address(field.buffer))
         batch = range(executable.batch)
         self.inputs = [
-            (layer, [layer.view(self.bytes(Buffer(INPUT, layer.name, i))) for i in batch])
+            (layer, [layer.view(self.bytes(ChipBuffer(INPUT, layer.name, i))) for i in batch])
             for layer in executable.inputs
         ]
         self.outputs = [
-            (layer, [layer.view(self.bytes(Buffer(OUTPUT, layer.name, i))) for i in batch])
+            (layer, [layer.view(self.bytes(ChipBuffer(OUTPUT, layer.name, i))) for i in batch])
             for layer in executable.outputs
         ]
 
-    def address(self, buffer: Buffer) -> int:
+    def address(self, buffer: ChipBuffer) -> int:
         return self.base + self.offsets[buffer]
 
-    def bytes(self, buffer: Buffer) -> np.ndarray:
+    def bytes(self, buffer: ChipBuffer) -> np.ndarray:
         return self.memory[self.offsets[buffer] :][: self.executable.sizes[buffer]]
 
     def store(self, tensors: Sequence[np.ndarray], first: int) -> None:

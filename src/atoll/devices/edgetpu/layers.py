@@ -25,7 +25,7 @@ TYPES = {
 }
 
 
-class Layer:
+class ChipLayer:
     """What inputs and outputs share. Sizes are in bytes, for one element of a batch."""
 
     def __init__(self, record: Record) -> None:
@@ -49,7 +49,7 @@ class Layer:
         require(condition, f"layer {self.name[:80]!r} {problem}")
 
 
-class InputLayer(Layer):
+class InputLayer(ChipLayer):
     def view(self, buffer: np.ndarray) -> np.ndarray:
         """Where the tensor goes in its buffer. The rest is padding, which stays zero."""
         return np.ndarray(
@@ -63,7 +63,7 @@ class InputLayer(Layer):
             np.bitwise_xor(words.reshape(view.shape), self.sign, out=view)
 
 
-class OutputLayer(Layer):
+class OutputLayer(ChipLayer):
     """The tensor is a series of runs of `run` bytes each, which begin at `starts` in the buffer."""
 
     def __init__(self, record: Record) -> None:

@@ -18,28 +18,28 @@ OUTPUT, INPUT, PARAMETERS, SCRATCH, CHUNK = range(5)
 STAND_ALONE, CACHING, EXECUTION_ONLY = range(3)
 
 
-class Buffer(NamedTuple):
+class ChipBuffer(NamedTuple):
     kind: int
     name: str = ""  # Of the layer.
     number: int = 0  # The element of the batch, or which chunk of instructions.
 
 
-class Link(NamedTuple):
+class Relocation(NamedTuple):
     """32 bits of an instruction that take half of a buffer's address."""
 
     bit: int
-    buffer: Buffer
+    buffer: ChipBuffer
     high: bool
 
 
 class Transfer(NamedTuple):
-    buffer: Buffer
+    buffer: ChipBuffer
     offset: int
     size: int
     to_host: bool
 
 
-class Executable:
+class ChipExecutable:
     """Instructions, and all that the host must know to feed them."""
 
     def __init__(self, record: Record) -> None:
@@ -55,13 +55,18 @@ class Executable:
         count = self.batch * max(len(inputs) + len(outputs), 1) + len(self.chunks)
         require(count <= MAX_BUFFERS, f"it passes the limit of {MAX_BUFFERS:,} buffers")
 
-        self.sizes = {Buffer(CHUNK, "", i): len(chunk) for i, chunk in enumerate(self.chunks)}
-        self.sizes |= {Buffer(PARAMETERS): len(self.parameters), Buffer(SCRATCH): record["scratch_size"]}
+        self.sizes = {ChipBuffer(CHUNK, "", i): len(chunk) for i, chunk in enumerate(self.chunks)}
+        self.sizes |= {
+            ChipBuffer(PARAMETERS): len(self.parameters),
+            ChipBuffer(SCRATCH): record["scratch_size"],
+        }
         for kind, layers in ((INPUT, inputs), (OUTPUT, outputs)):
             for layer in layers:
-                require(Buffer(kind, layer["name"] or "") not in self.sizes, "two layers have one name")
+                require(ChipBuffer(kind, layer["name"] or "") not in self.sizes, "two layers have one name")
                 for element in range(self.batch):
-                    self.sizes[Buffer(kind, layer["name"] or "", element)] = layer["size"] * layer["count"]
+                    self.sizes[ChipBuffer(kind, layer["name"] or "", element)] = (
+                        layer["size"] * layer["count"]
+                    )
         total = sum(map(abs, self.sizes.values()))
         require(total <= MAX_BYTES, f"its buffers pass the limit of {MAX_BYTES:,} bytes")
         self.inputs = [InputLayer(layer) for layer in inputs]
@@ -73,16 +78,16 @@ class Executable:
         self.hints = self._hints(hints["hints"] or [])  # None is a fence.
         self.traffic = sum(hint.size for hint in self.hints if hint)
 
-    def _buffer(self, meta: Record | None) -> Buffer:
+    def _buffer(self, meta: Record | None) -> ChipBuffer:
         require(meta and meta["kind"] < CHUNK, "it refers to an unknown kind of buffer")
         assert meta
         if meta["kind"] in (PARAMETERS, SCRATCH):
-            return Buffer(meta["kind"])
-        buffer = Buffer(meta["kind"], meta["name"] or "", meta["batch"])
+            return ChipBuffer(meta["kind"])
+        buffer = ChipBuffer(meta["kind"], meta["name"] or "", meta["batch"])
         require(buffer in self.sizes, f"it refers to {buffer.name[:80]!r}, which is none of its layers")
         return buffer
 
-    def _links(self, chunk: Record) -> list[Link]:
+    def _links(self, chunk: Record) -> list[Relocation]:
         links = []
         for field in chunk["fields"] or ():
             buffer = self._buffer(field["meta"])
@@ -91,7 +96,7 @@ class Executable:
             )
             require(field["meta"]["high"] < 2, "an address has more than two halves")
             if self.sizes[buffer]:
-                links.append(Link(field["bit"], buffer, bool(field["meta"]["high"])))
+                links.append(Relocation(field["bit"], buffer, bool(field["meta"]["high"])))
         return links
 
     def _hints(self, records: list[Record]) -> list[Transfer | None]:
@@ -105,7 +110,7 @@ class Executable:
             if kind == "FenceHint":
                 hints.append(None)
             elif kind == "ChunkHint":
-                buffer = Buffer(CHUNK, "", hint["index"])
+                buffer = ChipBuffer(CHUNK, "", hint["index"])
                 require(buffer in self.sizes, "a hint names instructions that it does not have")
                 hints.append(Transfer(buffer, 0, self.sizes[buffer], False))
             elif kind == "DataHint":
@@ -117,7 +122,7 @@ class Executable:
         return hints
 
 
-class Package:
+class ChipPackage:
     """One loaded package. A chip remembers whose parameters it holds by this object's identity."""
 
     def __init__(self, data: memoryview) -> None:
@@ -133,11 +138,14 @@ class Package:
         require(len(by_type) == len(records), "two of its executables are of one type")
         require(max(by_type) <= EXECUTION_ONLY, "an executable is of an unknown type")
 
-        self.caching: Executable | None = None  # It leaves the parameters on the chip for `main`.
+        self.caching: ChipExecutable | None = None  # It leaves the parameters on the chip for `main`.
         if len(records) == 2:
             require(STAND_ALONE not in by_type, "its two executables do not belong together")
-            self.caching, self.main = Executable(by_type[CACHING]), Executable(by_type[EXECUTION_ONLY])
+            self.caching, self.main = (
+                ChipExecutable(by_type[CACHING]),
+                ChipExecutable(by_type[EXECUTION_ONLY]),
+            )
             require(self.caching.token, "it caches parameters without a token")
         else:
-            self.main = Executable(by_type.get(STAND_ALONE, records[0]))
+            self.main = ChipExecutable(by_type.get(STAND_ALONE, records[0]))
         self.complete = self.main.complete and (self.caching is None or self.caching.complete)

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from atoll.devices.edgetpu.image import Image
+from atoll.devices.edgetpu.image import LinkedImage
 from atoll.devices.edgetpu.options import LEVELS, EdgeTpuOptions
-from atoll.devices.edgetpu.package import CHUNK, OUTPUT, PAGE, SCRATCH, Buffer, Executable
+from atoll.devices.edgetpu.package import CHUNK, OUTPUT, PAGE, SCRATCH, ChipBuffer, ChipExecutable
 from atoll.devices.edgetpu.transport import HALT, RUN, BusyError, ForbiddenError, Found, Transport, log
 from atoll.errors import DeviceError
 
@@ -85,12 +85,12 @@ def _address(buffer: mmap.mmap) -> int:
     return np.frombuffer(buffer, np.uint8).ctypes.data
 
 
-class PcieImage(Image):
+class PcieImage(LinkedImage):
     base = 1 << 63  # Nothing stays mapped between runs, so every image has the extended addresses to itself.
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: ChipExecutable) -> None:
         super().__init__(executable)
-        size, scratch = len(self.memory), self.offsets[Buffer(SCRATCH)]
+        size, scratch = len(self.memory), self.offsets[ChipBuffer(SCRATCH)]
         outputs = min(
             (start for buffer, start in self.offsets.items() if buffer.kind == OUTPUT), default=size
         )
@@ -100,7 +100,7 @@ class PcieImage(Image):
             (end - start, host + start, self.base + start, way) for start, end, way in spans if end > start
         ]
         self.descriptors = [
-            DESCRIPTOR.pack(self.address(Buffer(CHUNK, "", number)), len(chunk))
+            DESCRIPTOR.pack(self.address(ChipBuffer(CHUNK, "", number)), len(chunk))
             for number, chunk in enumerate(executable.chunks)
         ]
 
@@ -239,7 +239,7 @@ class PcieTransport(Transport):
         with contextlib.suppress(ValueError):  # From the ioctl that would free the parent's ring.
             self.resources.close()
 
-    def play(self, image: Image) -> Iterator[None]:
+    def play(self, image: LinkedImage) -> Iterator[None]:
         assert isinstance(image, PcieImage)
         self._gate(False)
         finished = self.counted + 1 & 0xFFFF

@@ -16,7 +16,7 @@ SEARCH_PAUSES = (0.1, 2.0)  # The first and the longest, while no chip is ready.
 REFRESH = 5.0  # How often a program in use looks for further chips.
 
 
-class Pool:
+class ChipPool:
     def __init__(self, selector: chips.Selector, signer: bytes | None, descriptors: bool) -> None:
         self.selector, self.signer, self.descriptors = selector, signer, descriptors
         self._held: list[Chip] = []
@@ -84,7 +84,7 @@ class Pool:
         return any(self.selector.pinned or chip.ready for chip in self._held) or not self.close.alive
 
 
-def _search(reference: weakref.ref[Pool]) -> None:
+def _search(reference: weakref.ref[ChipPool]) -> None:
     pause, longest = SEARCH_PAUSES
     while True:
         time.sleep(pause)

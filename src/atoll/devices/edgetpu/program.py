@@ -8,12 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from atoll.devices.edgetpu.binding import Binding, Port
+from atoll.devices.edgetpu.binding import Binding, TensorForm
 from atoll.devices.edgetpu.chip import Chip
 from atoll.devices.edgetpu.chips import Selector
 from atoll.devices.edgetpu.options import HERTZ
-from atoll.devices.edgetpu.package import Package
-from atoll.devices.edgetpu.pool import Pool
+from atoll.devices.edgetpu.package import ChipPackage
+from atoll.devices.edgetpu.pool import ChipPool
 from atoll.devices.protocol import Artifact, Control, Program, Runner, Timing, Unit
 
 
@@ -24,14 +24,14 @@ class EdgeTpuProgram(Program):
 
     def __init__(self, artifact: Artifact, selector: Selector, signer: bytes | None) -> None:
         description, sections = artifact
-        ports = [Port(*port) for port in description["ports"]]
+        ports = [TensorForm(*port) for port in description["ports"]]
         self.constants = [
             sections[f"constant{number}"].view(ports[number].dtype).reshape(ports[number].shape)
             for number in description["constants"]
         ]
         self.nodes = []
         for position, node in enumerate(description["nodes"]):
-            package = Package(sections[f"package{position}"].data)
+            package = ChipPackage(sections[f"package{position}"].data)
             binding = Binding(
                 package, [ports[i] for i in node["inputs"]], [ports[i] for i in node["outputs"]]
             )
@@ -46,7 +46,7 @@ class EdgeTpuProgram(Program):
         direct = reads == list(range(description["inputs"])) and writes == self.outputs
         self.alone = len(self.nodes) == 1 and direct and not binding.narrowed
         descriptors = not all(binding.package.complete for binding in self.bindings)
-        self.pool = Pool(selector, signer, descriptors)
+        self.pool = ChipPool(selector, signer, descriptors)
         chips = self.pool.chips()
         if chips:
             self.estimate = self._seconds(chips[0])

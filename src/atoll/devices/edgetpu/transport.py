@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
-from atoll.devices.edgetpu.image import Image
+from atoll.devices.edgetpu.image import LinkedImage
 from atoll.devices.edgetpu.options import EdgeTpuOptions
 from atoll.errors import DeviceError
 
@@ -70,7 +70,7 @@ def attempts(seconds: float) -> Iterator[None]:
 class Transport:
     """One chip on one bus, for one thread at a time. Failures are raised as `DeviceError`."""
 
-    image: ClassVar[type[Image]]
+    image: ClassVar[type[LinkedImage]]
     bandwidth: float  # Bytes a second to reckon with, until a run has been measured.
 
     def __init__(self, path: str, options: EdgeTpuOptions) -> None:
@@ -92,7 +92,7 @@ class Transport:
         """Get ready for executables whose hints are incomplete. True if the chip had to be restarted."""
         return False
 
-    def play(self, image: Image) -> Iterator[None]:
+    def play(self, image: LinkedImage) -> Iterator[None]:
         """Run an executable, yielding whenever nothing can be done before a `wait`."""
         raise NotImplementedError
 

@@ -6,7 +6,7 @@ import contextlib
 
 from atoll.devices.edgetpu import firmware
 from atoll.devices.edgetpu.transport import BusyError, attempts, log
-from atoll.devices.edgetpu.usb.link import Link
+from atoll.devices.edgetpu.usb.link import UsbLink
 from atoll.errors import DeviceError
 
 TO_DEVICE, TO_HOST = 0x21, 0xA1
@@ -15,7 +15,7 @@ IDLE, DOWNLOAD_IDLE = 2, 5
 REAPPEAR_SECONDS = 10.0
 
 
-def boot(link: Link, named: str, always: bool) -> None:
+def boot(link: UsbLink, named: str, always: bool) -> None:
     """Send the firmware to a stick in its boot loader, or `always`. A named file is checked in any case."""
     wanted = always or not link.found.firmware
     data = firmware.load(named) if wanted or named else b""
@@ -31,7 +31,7 @@ def boot(link: Link, named: str, always: bool) -> None:
     reset(link, running=True)
 
 
-def reset(link: Link, running: bool | None = None) -> None:
+def reset(link: UsbLink, running: bool | None = None) -> None:
     """Reset the port, and claim the stick as soon as it is back, with firmware `running` or not."""
     link.detach(reset=True)
     for _ in attempts(REAPPEAR_SECONDS):
@@ -48,7 +48,7 @@ def reset(link: Link, running: bool | None = None) -> None:
     raise DeviceError(f"after a reset, {problem}")
 
 
-def _download(link: Link, data: bytes) -> None:
+def _download(link: UsbLink, data: bytes) -> None:
     blocks = [data[start : start + link.block] for start in range(0, len(data), link.block)]
     for number, block in enumerate([*blocks, b""]):
         link.put(TO_DEVICE, DOWNLOAD, number, link.interface, block)
@@ -57,7 +57,7 @@ def _download(link: Link, data: bytes) -> None:
             raise DeviceError(f"it refused block {number} of the firmware; unplug it and plug it in again")
 
 
-def _verify(link: Link, data: bytes) -> None:
+def _verify(link: UsbLink, data: bytes) -> None:
     held = bytearray()
     for number in range(1 << 16):
         held += (block := link.get(TO_HOST, UPLOAD, number, link.interface, link.block))

@@ -50,7 +50,7 @@ def _sticks(context: UsbContext) -> list[tuple[Found, USBDevice]]:
     return sticks
 
 
-class Link:
+class UsbLink:
     """The stick at one port, through the resets that make it a new device to the system."""
 
     def __init__(self, path: str) -> None:

@@ -6,7 +6,7 @@ import time
 
 from atoll.devices.edgetpu.options import LEVELS
 from atoll.devices.edgetpu.transport import HALT, RUN, SCALAR_CORE_RUN_CONTROL, Transport, attempts, log
-from atoll.devices.edgetpu.usb.link import Link
+from atoll.devices.edgetpu.usb.link import UsbLink
 from atoll.errors import DeviceError
 
 # 32 bits wide. The comments give the names in Google's driver.
@@ -39,7 +39,7 @@ def field(value: int, high: int, low: int) -> int:
 class Registers(Transport):
     """The half of the USB transport that uses only the control endpoint."""
 
-    link: Link
+    link: UsbLink
 
     def read(self, register: int) -> int:
         width = 4 if register < CORE else 8

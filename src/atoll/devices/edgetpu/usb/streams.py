@@ -9,12 +9,12 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from atoll.devices.edgetpu.image import Image
+from atoll.devices.edgetpu.image import LinkedImage
 from atoll.devices.edgetpu.options import EdgeTpuOptions
-from atoll.devices.edgetpu.package import CHUNK, INPUT, OUTPUT, PARAMETERS, SCRATCH, Executable, Transfer
+from atoll.devices.edgetpu.package import CHUNK, INPUT, OUTPUT, PARAMETERS, SCRATCH, ChipExecutable, Transfer
 from atoll.devices.edgetpu.transport import log
 from atoll.devices.edgetpu.usb import boot
-from atoll.devices.edgetpu.usb.link import Link
+from atoll.devices.edgetpu.usb.link import UsbLink
 from atoll.devices.edgetpu.usb.power import Registers
 from atoll.errors import DeviceError
 
@@ -34,36 +34,36 @@ COMPLETED, TIMED_OUT, NO_DEVICE = 0, 2, 5
 FAILURES = {1: "failed", TIMED_OUT: "timed out", 3: "was cancelled", 4: "stalled", 6: "overflowed"}
 
 
-class Step(NamedTuple):
+class Exchange(NamedTuple):
     """The transfers of some messages, or else the places that the next bytes from the chip fill."""
 
     pieces: list[memoryview]
     incoming: int  # How many bytes. None are for messages.
 
 
-class UsbImage(Image):
+class UsbImage(LinkedImage):
     base = 0x7F00 << 32  # The chip only echoes these addresses, so they are invented, like a process's own.
     lead = 64
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: ChipExecutable) -> None:
         super().__init__(executable)
-        self.script: list[Step | None] = []  # Neighbours that go the same way are one step.
+        self.script: list[Exchange | None] = []  # Neighbours that go the same way are one exchange.
         for hint in executable.hints:
             if hint and hint.to_host and not hint.size:
                 continue
-            step, last = hint and self.step(hint), self.script[-1] if self.script else None
-            if step and last and bool(step.incoming) == bool(last.incoming):
-                last.pieces.extend(step.pieces)
-                self.script[-1] = Step(last.pieces, last.incoming + step.incoming)
+            exchange, last = hint and self.exchange(hint), self.script[-1] if self.script else None
+            if exchange and last and bool(exchange.incoming) == bool(last.incoming):
+                last.pieces.extend(exchange.pieces)
+                self.script[-1] = Exchange(last.pieces, last.incoming + exchange.incoming)
             else:
-                self.script.append(step)
+                self.script.append(exchange)
         self.buffers = [buffer for buffer in self.offsets if executable.sizes[buffer]]
         self.starts = [self.address(buffer) for buffer in self.buffers]
 
-    def step(self, transfer: Transfer) -> Step:
+    def exchange(self, transfer: Transfer) -> Exchange:
         data = self.bytes(transfer.buffer).data[transfer.offset :][: transfer.size]
         if transfer.to_host:
-            return Step([data], len(data))
+            return Exchange([data], len(data))
         header = HEADER.pack(len(data), TAGS[transfer.buffer.kind])
         pieces = [memoryview(bytearray(header))]
         if len(data) == self.executable.sizes[transfer.buffer]:  # Then the header can share its transfer.
@@ -72,7 +72,9 @@ class UsbImage(Image):
                 self.memory.data[self.offsets[transfer.buffer] - HEADER.size :][: len(data) + HEADER.size],
             )
             data[: HEADER.size] = header
-        return Step([*pieces, *(data[start : start + LONGEST] for start in range(0, len(data), LONGEST))], 0)
+        return Exchange(
+            [*pieces, *(data[start : start + LONGEST] for start in range(0, len(data), LONGEST))], 0
+        )
 
     def resolve(self, address: int, size: int, tag: int) -> Transfer:
         """The transfer that an event asks for. The chip is trusted no more than the model."""
@@ -108,7 +110,7 @@ class UsbTransport(Registers):
         self.events: deque[tuple[int, int, int]] = deque()  # Address, size and tag.
 
     def open(self) -> None:
-        self.link = link = Link(self.path)
+        self.link = link = UsbLink(self.path)
         self.resources.callback(link.close)
         link.attach()
         if link.found.firmware:
@@ -231,12 +233,12 @@ class UsbTransport(Registers):
                 f"a transfer on endpoint {endpoint:#04x} {FAILURES.get(status, 'was cut short')}"
             )
 
-    def play(self, image: Image) -> Iterator[None]:
+    def play(self, image: LinkedImage) -> Iterator[None]:
         assert isinstance(image, UsbImage)
         self._expect_silence()
         try:
-            for step in image.script:
-                yield from self._do(step)
+            for exchange in image.script:
+                yield from self._do(exchange)
             yield from self._follow(image)
             yield from self._do(None)
         except self.link.usb1.USBError as error:
@@ -247,26 +249,26 @@ class UsbTransport(Registers):
         if self.received or self.events:  # Taken for the next run's, it would be a wrong answer.
             raise DeviceError("it sent more than the model produces")
 
-    def _do(self, step: Step | None) -> Iterator[None]:
+    def _do(self, exchange: Exchange | None) -> Iterator[None]:
         """Start some messages, finish some reads, or for None finish all. So no write overtakes a read."""
-        if step is None or (step.incoming and not self.options.enable_overlapping_bulk_in_and_out):
+        if exchange is None or (exchange.incoming and not self.options.enable_overlapping_bulk_in_and_out):
             while self.writes:
                 yield
-        if step is None:
+        if exchange is None:
             return
-        if not step.incoming:
-            for piece in step.pieces:
+        if not exchange.incoming:
+            for piece in exchange.pieces:
                 while self.writes >= WRITES_IN_FLIGHT:
                     yield
                 self._post(MESSAGES, piece)
                 self.writes += 1
             return
-        while (missing := step.incoming - len(self.received)) > 0:
+        while (missing := exchange.incoming - len(self.received)) > 0:
             self._ask(missing)
             yield
         with memoryview(self.received) as received:
             start = 0
-            for piece in step.pieces:
+            for piece in exchange.pieces:
                 piece[:] = received[start : start + len(piece)]
                 start += len(piece)
         del self.received[:start]
@@ -291,7 +293,7 @@ class UsbTransport(Registers):
                 if executable.complete:
                     raise DeviceError("it asks for a transfer that the model does not list")
                 done.append(transfer)
-                yield from self._do(image.step(transfer))
+                yield from self._do(image.exchange(transfer))
         if not executable.complete:
             _check_outputs(executable, done)
 
@@ -311,7 +313,7 @@ def _match(unmatched: deque[Transfer], transfer: Transfer) -> bool:
     return False
 
 
-def _check_outputs(executable: Executable, done: list[Transfer]) -> None:
+def _check_outputs(executable: ChipExecutable, done: list[Transfer]) -> None:
     """After a lost event, an output would still hold the run before."""
     needed = {(layer.name, i): layer.nbytes for layer in executable.outputs for i in range(executable.batch)}
     for transfer in done:
