@@ -19,6 +19,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 import atoll
+from atoll.tasks import pixels
+from atoll.tasks.description import Description
 
 IMAGE_TYPES = ["bmp", "jpeg", "jpg", "png", "webp"]
 
@@ -26,15 +28,15 @@ IMAGE_TYPES = ["bmp", "jpeg", "jpg", "png", "webp"]
 class Classifier:
     """One of Ray's workers. It gives an image's best class, or why there is none."""
 
-    def __init__(self, net, black, white):
-        self.net, self.black, self.white = net, black, white
+    def __init__(self, net, table):
+        self.net, self.table = net, table
 
     def __call__(self, file):
         try:
-            pixels = self.read(file["bytes"])
+            image = self.read(file["bytes"])
         except (OSError, Image.DecompressionBombError) as error:
             return {"path": file["path"], "class": -1, "score": 0.0, "error": type(error).__name__}
-        scores = self.net.outputs[0].dequantize(self.net.run(pixels)[0]).ravel()
+        scores = self.net.outputs[0].dequantize(self.net.run(image)[0]).ravel()
         return {
             "path": file["path"],
             "class": int(scores.argmax()),
@@ -46,10 +48,22 @@ class Classifier:
         port = self.net.inputs[0]
         _, height, width, channels = port.shape
         image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("L" if channels == 1 else "RGB")
-        pixels = np.asarray(image.resize((width, height), Image.BILINEAR)).reshape(port.shape)
-        if port.dtype == np.uint8:
-            return pixels
-        return port.quantize(self.black + pixels / 255 * (self.white - self.black))
+        return self.table.convert(
+            np.asarray(image.resize((width, height), Image.BILINEAR)).reshape(port.shape)
+        )
+
+
+def pixel_table(path, net, ends):
+    """Turns pixels into the values that --range gives, or else that the model says it expects."""
+    port = net.inputs[0]
+    layout = pixels.image_layout(port.shape)
+    if ends and port.dtype != np.uint8:
+        std = 255 / (ends[1] - ends[0])
+        return pixels.PixelTable(port, layout, pixels.Scaling((-ends[0] * std,), (std,)))
+    told = pixels.preparation(Description(atoll.load(path), net.inputs, net.outputs), layout)
+    if told is None and port.dtype != np.uint8:
+        sys.exit("the model does not say which values it expects; give --range -1 1, 0 1 or 0 255")
+    return pixels.PixelTable(port, layout, told and told.scaling)
 
 
 @contextlib.contextmanager
@@ -82,13 +96,13 @@ def main():
         "--range",
         nargs=2,
         type=float,
-        default=(-1.0, 1.0),
         metavar=("BLACK", "WHITE"),
-        help="the values that the model expects, unless it takes uint8 pixels (default: -1 1)",
+        help="the values that the model expects, unless it takes uint8 pixels or says so itself",
     )
     arguments = parser.parse_args()
 
     net = atoll.compile(arguments.model, threads=1)  # Ray gives each worker one core.
+    table = pixel_table(arguments.model, net, arguments.range)
     results = sys.stdout
     with contextlib.redirect_stdout(sys.stderr), cluster(arguments.address) as ray:
         files = ray.data.read_binary_files(
@@ -98,9 +112,7 @@ def main():
             ray_remote_args={"num_cpus": 0},  # So that reading goes on when the workers have every core.
         )
         workers = ray.data.ActorPoolStrategy(min_size=1, max_size=int(ray.cluster_resources()["CPU"]))
-        scored = files.map(
-            Classifier, fn_constructor_args=(net, *arguments.range), compute=workers, num_cpus=1
-        )
+        scored = files.map(Classifier, fn_constructor_args=(net, table), compute=workers, num_cpus=1)
         for row in scored.iter_rows():
             print(json.dumps(dict(row)), file=results)
 

@@ -20,9 +20,10 @@ def echo(shape, dtype="float32", name="y", **quantization):
 
 
 def fixed(*outputs):
-    """Takes a 32x32 image, and always gives these values."""
+    """Takes the plain pixels of a 32x32 image, and always gives these values."""
     b = atoll.Builder()
-    zero = b.multiply(b.mean(b.input("x", (1, 32, 32, 3)), (0, 1, 2, 3)), 0.0)
+    image = b.dequantize(b.input("x", (1, 32, 32, 3), "uint8", scale=1.0, zero_point=0))
+    zero = b.multiply(b.mean(image, (0, 1, 2, 3)), 0.0)
     return saved(b, [b.add(zero, np.float32(values)) for values in outputs])
 
 

@@ -40,16 +40,16 @@ def test_a_photograph_is_turned_upright(atoll_command):
 
 
 IMAGENET = (PIXELS / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+IMAGENET_OPTIONS = ["--mean", "123.675,116.28,103.53", "--std", "58.395,57.12,57.375"]
 
 
 @pytest.mark.parametrize(
     ("model", "options", "expected", "said"),
     [
-        ({}, [], PIXELS / 127.5 - 1, "(pixel - 127.5) / 127.5 (assumed"),
         ({}, ["--std", "255"], PIXELS / 255, "from the options"),
         ({}, ["--mean", "1,2,3"], PIXELS - np.array([1.0, 2, 3]), "(pixel - 1,2,3) / 1"),
-        ({"shape": (1, 3, 4, 6)}, [], IMAGENET.transpose(2, 0, 1), "123.675"),
-        ({"dtype": "int8", "range": (-1, 1)}, [], PIXELS - 128.0, "pixel - 128 (assumed"),
+        ({"shape": (1, 3, 4, 6)}, IMAGENET_OPTIONS, IMAGENET.transpose(2, 0, 1), "123.675"),
+        ({"dtype": "int8", "range": (-1, 1)}, [], PIXELS - 128.0, "pixel - 128 (from the input's range"),
         ({"dtype": "int8", "scale": 0.01865, "zero_point": -14}, [], np.rint(IMAGENET / 0.01865) - 14, "123"),
     ],
 )
@@ -60,12 +60,45 @@ def test_scaling(atoll_command, model, options, expected, said):
     assert said in err
 
 
-def test_a_model_that_scales_pixels_itself_gets_them_plain(atoll_command):
+@pytest.mark.parametrize(
+    ("gain", "shift", "expected"),
+    [(1 / 255, 0, PIXELS / 255), (1 / 127.5, -1, PIXELS / 127.5 - 1), (2, -1, PIXELS / 127.5 - 1)],
+)
+def test_a_model_that_scales_pixels_itself_shows_what_it_takes(atoll_command, gain, shift, expected):
     b = atoll.Builder()
-    scaled = b.multiply(b.input("x", (1, 4, 6, 3)), 1 / 255)
-    model = saved(b, {"y": b.conv2d(scaled, np.eye(3).reshape(3, 1, 1, 3))})
+    model = saved(b, {"y": b.add(b.multiply(b.input("x", (1, 4, 6, 3)), float(gain)), float(shift))})
     Image.fromarray(PIXELS).save("a.png")
-    np.testing.assert_allclose(seen(atoll_command, model, "a.png")[0][0], PIXELS / 255, atol=1e-6)
+    np.testing.assert_allclose(seen(atoll_command, model, "a.png")[0][0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("command", ["run", "bench", "profile", "verify"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        {},
+        {"shape": (1, 3, 4, 6)},
+        {"shape": (1, 4, 6, 1)},
+        {"dtype": "int8", "range": (-124, 151)},
+        {"dtype": "uint8", "range": (-1.65, 1.55)},
+        {"dtype": "int16", "scale": 1 / 32767, "zero_point": 0},
+    ],
+)
+def test_a_scaling_that_nothing_tells_is_asked_for(refused, command, model):
+    message = refused(command, echo(**{"shape": (1, 4, 6, 3), **model}), TWO)
+    assert all(choice in message for choice in ("--std 255", "--mean 127.5", " ".join(IMAGENET_OPTIONS)))
+
+
+def test_a_sample_rate_that_nothing_tells_is_asked_for(refused):
+    soundfile.write("a.wav", tone(16000), 16000)
+    assert "--sample-rate 48000" in refused("run", echo((1, 8000)), "a.wav")
+
+
+def test_a_recording_that_is_cut_short_gives_what_there_is_and_fails(atoll_command):
+    soundfile.write("a.wav", tone(1000, 10), 1000)
+    os.truncate("a.wav", 44 + 2 * 2500)
+    outcome = atoll_command("run", echo((1000,)), "a.wav", "--sample-rate", 1000, "--format", "jsonl")
+    assert (outcome.code, [record["end"] for record in outcome.records]) == (1, [1, 2, 2.5])
+    assert "a.wav: stopped at 2.50 s" in outcome.err
 
 
 def tone(rate, seconds=1.0):
@@ -85,14 +118,16 @@ def tone(rate, seconds=1.0):
 def test_sounds_are_mixed_and_resampled(atoll_command, rate, channels, subtype):
     gains = 1 + np.linspace(-0.5, 0.5, channels) * (channels > 1)
     soundfile.write("a.wav", np.outer(tone(rate, 2.5), gains), rate, subtype)
-    values, err = seen(atoll_command, echo((1, 8000)), "a.wav")
+    values, err = seen(atoll_command, echo((1, 8000)), "a.wav", "--sample-rate", 16000)
     np.testing.assert_allclose(values.reshape(-1)[100:-100], tone(16000, 2.5)[100:-100], atol=0.02)
-    assert "16000 Hz (assumed" in err
+    assert "16000 Hz (from the options" in err
 
 
 def test_tones_too_high_for_the_model_are_removed_and_not_folded_down(atoll_command):
     soundfile.write("a.wav", 0.5 * np.sin(2 * np.pi * 15000 * np.arange(48000) / 48000), 48000)
-    assert np.abs(seen(atoll_command, echo((16000,)), "a.wav")[0][200:-200]).max() < 1e-3
+    assert (
+        np.abs(seen(atoll_command, echo((16000,)), "a.wav", "--sample-rate", 16000)[0][200:-200]).max() < 1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,7 +152,7 @@ def test_files_that_would_be_misread_are_refused(refused):
     soundfile.write("nan.wav", [0, np.nan], 16000, "FLOAT")
     soundfile.write("empty.wav", np.zeros(0), 16000)
     Path("text.wav").write_text("no sound here")
-    errors = refused("run", echo((100,)), "nan.wav", "empty.wav", "text.wav")
+    errors = refused("run", echo((100,)), "nan.wav", "empty.wav", "text.wav", "--sample-rate", 100)
     assert all(cause in errors for cause in ("or NaN", "is empty", "cannot read the sound"))
     Image.new("F", (4, 4), 0.5).save("float.tif")
     assert "range is unknown" in refused("run", DIGITS, "float.tif")
@@ -127,7 +162,7 @@ def test_a_model_of_any_size_asks_for_one(atoll_command, refused):
     b = atoll.Builder()
     model = saved(b, {"y": b.relu(b.input("x", (1, None, None, 3)))})
     assert "--shape" in refused("run", model, TWO)
-    assert seen(atoll_command, model, TWO, "--shape", "1x5x7x3")[0].shape == (1, 5, 7, 3)
+    assert seen(atoll_command, model, TWO, "--shape", "1x5x7x3", "--std", 1)[0].shape == (1, 5, 7, 3)
 
 
 def test_a_model_of_features_takes_no_sound(refused):

@@ -8,9 +8,11 @@ import pytest
 from PIL import Image
 
 import atoll
+from atoll.cli import main
 from atoll.formats.tflite import write
 from tests import corpus
 from tests.service.camera import Camera
+from tests.tasks import yolos
 from tests.tflite import models
 
 CELLS = 16 + 4 + 1  # Of an image of 32 by 32.
@@ -59,11 +61,17 @@ def ssd_rows(number, score):
     return rows([number, score, 0.1, 0.2, 0.3, 0.4], [1, 0.125, 0, 0.5, 1, 0.75])
 
 
-def test_a_model_is_uploaded_once(service, camera):
-    first, second = (camera(service, "once.tflite", ssd(3)) for _ in range(2))
-    assert first.status == {"model_saved": True, "model_loaded": True}
-    assert second.status == {"model_available": True, "model_loaded": True}
-    assert second.detect(frame(204)) == ssd_rows(3, 0.8)
+def test_a_model_that_is_replaced_under_its_name_is_used_at_the_next_start(service, camera):
+    for number in (3, 4, 3):
+        client = camera(service, "replaced.tflite", ssd(number))
+        assert client.status == {"model_saved": True, "model_loaded": True}
+        assert client.detect(frame(204)) == ssd_rows(number, 0.8)
+
+
+def test_no_earlier_model_answers_for_one_that_did_not_load(service, camera):
+    client = camera(service, "spoiled", ssd(3), timeout=0.3)
+    assert not json.loads(client.ask({"model_data": True, "model_name": "spoiled"}, b"half"))["model_loaded"]
+    assert client.detect(frame(204)) is None
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "float32"])
@@ -107,6 +115,40 @@ def test_yolo_as_it_is_cut_for_the_coral(service, camera):
     logits[0, 5, 1] = 0
     client = camera(service, "split", detector([(logits, 0), (bins.reshape(1, CELLS, 64), 0)]), "yologeneric")
     assert client.detect(frame(0)) == rows([1, 0.5, 1.5 / 4, 0.5 / 4, 2.5 / 4, 3.5 / 4])
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"dtype": "int8", "scale": 0.018658, "zero_point": -14},
+        {"dtype": "int8", "scale": 1 / 127, "zero_point": 0},
+        {"dtype": "uint8", "scale": 0.0125, "zero_point": 40},
+        {"dtype": "int16", "scale": 1 / 32767, "zero_point": 0},
+    ],
+)
+@pytest.mark.parametrize("kind", ["centres", "corners"])
+def test_frigate_and_the_command_line_find_the_same(service, camera, tmp_path, capsys, kind, stored):
+    model = yolos.model(kind, keypoints=2, stored=stored)
+    found = camera(service, "yolo", model, "yologeneric").detect(np.full((1, *yolos.SIZE, 3), 204, np.uint8))
+    assert found == rows([1, 0.8, *yolos.BOX])
+    (tmp_path / "model").write_bytes(model)
+    Image.new("RGB", (1000, 1000), (204,) * 3).save(tmp_path / "a.png")
+    with pytest.raises(SystemExit):
+        main(["run", str(tmp_path / "model"), str(tmp_path / "a.png"), "--format", "jsonl"])
+    [each] = json.loads(capsys.readouterr().out)["detections"]
+    corners = [each[key] / 1000 for key in ("ymin", "xmin", "ymax", "xmax")]
+    assert found[0] == pytest.approx([each["index"], each["score"], *corners], abs=1e-3)
+
+
+def test_the_services_options_speak_for_a_model_that_does_not(service, start_service, camera):
+    table = np.zeros((1, 56, CELLS))
+    table[0, :7, 3] = [0.25, 0.5, 0.75, 1, 0.5, 0.9, 0.9]
+    pose = detector([(table, 0)])
+    assert "--classes" in camera(service, "pose", pose, "yologeneric").status["error"]
+    told = start_service("--head", "corners", "--classes", 1, "--mean", 127.5, "--std", 127.5)
+    assert camera(told, "pose", pose, "yologeneric").detect(frame(0)) == rows([0, 0.5, 0.5, 0.25, 1, 0.75])
+    assert camera(told, "float", ssd(2, "float32")).detect(frame(204)) == ssd_rows(2, 0.6)
+    assert camera(told, "bytes", ssd(2)).detect(frame(204)) == ssd_rows(2, 0.8)
 
 
 def test_a_real_detector(service, camera):

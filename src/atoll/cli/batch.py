@@ -11,7 +11,7 @@ from time import perf_counter
 from atoll.cli.inputs.feeder import Feeder
 from atoll.cli.inputs.files import protect, replacing
 from atoll.cli.inputs.sample import Sample
-from atoll.cli.model import Model
+from atoll.cli.model import OpenedModel
 from atoll.cli.results import writers
 from atoll.cli.results.tasks import Task
 from atoll.cli.terminal import complain, duration, explain, note, plural, prepare_streams, say
@@ -21,8 +21,8 @@ _TEXT_FILES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv"}
 _TEXT_WRITERS = {"jsonl": writers.JsonLines, "csv": writers.Csv}
 
 
-class Batch:
-    def __init__(self, model: Model, task: Task, files: Sequence[Path], *, name_files: bool) -> None:
+class FileRun:
+    def __init__(self, model: OpenedModel, task: Task, files: Sequence[Path], *, name_files: bool) -> None:
         self._model, self._task, self._files, self._name_files = model, task, files, name_files
         self.failures = 0
         self._runs, self._seconds = 0, 0.0
@@ -72,19 +72,19 @@ class Batch:
         for path in [*outputs, draw] if draw else outputs:
             note(f"wrote {path}")
 
-    def _results(self, path: Path, samples: Iterator[Sample]) -> Iterator[writers.Result]:
+    def _results(self, path: Path, samples: Iterator[Sample]) -> Iterator[writers.RunResult]:
         """A file that cannot be read is an InputError, unlike one that cannot be written, which ends all."""
-        net, frame = self._model.net, self._task.frame
+        net, layout = self._model.net, self._task.layout
         net.reset()
         try:
             for sample in samples:
                 started = perf_counter()
                 outputs = net.run(*sample.arrays)
                 seconds = perf_counter() - started
-                size = sample.picture.size[::-1] if sample.picture else frame.size if frame else (1, 1)
+                size = sample.picture.size[::-1] if sample.picture else layout.size if layout else (1, 1)
                 reading = self._task.read(outputs, size)
                 self._runs, self._seconds = self._runs + 1, self._seconds + seconds
-                yield writers.Result(path, sample, outputs, reading, seconds)
+                yield writers.RunResult(path, sample, outputs, reading, seconds)
         except (OSError, MemoryError) as error:
             raise InputError(getattr(error, "strerror", None) or explain(error)) from None
 

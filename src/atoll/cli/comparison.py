@@ -8,39 +8,44 @@ is then run as it is really compiled.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 import atoll
-from atoll.cli.model import Model
+from atoll.cli.model import OpenedModel
+from atoll.cli.options import DeviceKeywords, ViewKeywords
 from atoll.cli.terminal import plural
 from atoll.compiler.specialise import specialise
 from atoll.devices.cpu import TARGET_NAMES
 from atoll.graph import Graph, Node, Tensor
-
-Settings = Mapping[str, Any]
 
 _SUMS = {"MEAN", "SUM", "CUMSUM", "AVERAGE_POOL_2D", "FULLY_CONNECTED", "BATCH_MATMUL"}
 _DEEP = 10  # A whole float model may stray this many times as far as one node.
 _DYNAMIC_RANGE = 100  # And so far may a node that rounds its float input to 8 bits.
 
 
-def placement(name: str, threads: int | None) -> dict[str, Any]:
+def placement(name: str, threads: int | None) -> DeviceKeywords:
     """Keywords for `compile` that use a device or target for every node that it takes."""
     device, target = ("cpu", name) if name in TARGET_NAMES else (name, None)
     return {"devices": list(dict.fromkeys([device, "reference"])), "target": target, "threads": threads}
 
 
-class Comparison:
+class DeviceComparison:
     def __init__(
-        self, model: Model, view: Settings, arrays: Sequence[np.ndarray], trusted: Settings, tolerance: float
+        self,
+        model: OpenedModel,
+        view: ViewKeywords,
+        arrays: Sequence[np.ndarray],
+        trusted: DeviceKeywords,
+        tolerance: float,
     ) -> None:
         self._model, self._tolerance = model, tolerance
-        view = {**view, "signature": model.signature, "input_shapes": [array.shape for array in arrays]}
-        self._graph = graph = specialise(model.graph, **view)
+        shapes, signature = [array.shape for array in arrays], model.description.signature
+        self._graph = graph = specialise(
+            model.graph, input_shapes=shapes, signature=signature, outputs=view["outputs"]
+        )
         self._arrays = [*arrays, *(state.initial for state in graph.states)]
         self._makers = graph.producers()
         self._values = dict(zip(graph.inputs, self._arrays, strict=True))
@@ -57,7 +62,7 @@ class Comparison:
             if floats or (own.operator != "DEQUANTIZE" and any(t.dtype.kind in "fc" for t in own.outputs)):
                 self._floating.update(node.outputs)
 
-    def judge(self, settings: Settings) -> tuple[bool, str]:
+    def judge(self, settings: DeviceKeywords) -> tuple[bool, str]:
         """Whether a device or target agrees, and a sentence that says how well, or where it does not."""
         values, taken = self._apart(settings)
         if self._makers and not taken:
@@ -83,7 +88,7 @@ class Comparison:
             verdict += "; outputs that follow the rounding of floats were judged only node by node"
         return True, verdict
 
-    def _apart(self, settings: Settings) -> tuple[dict[Tensor, np.ndarray], int]:
+    def _apart(self, settings: DeviceKeywords) -> tuple[dict[Tensor, np.ndarray], int]:
         """Run a graph whose nodes each read the trusted values. Also count the nodes that the device took."""
         fed = {
             tensor: replace(tensor, shape=value.shape, dynamic=False, signature=None, maximum=None)
@@ -93,16 +98,20 @@ class Comparison:
         graph = Graph(list(fed.values()), list(self._makers), nodes)
         if not nodes:
             return {}, 0
-        with atoll.compile(graph, cache=False, **settings) as net:
-            steps = [step for step in net.plan if step.device != "reference" or len(settings["devices"]) == 1]
+        with atoll.compile(graph, **_uncached(settings)) as net:
+            steps = [
+                step
+                for step in net.plan
+                if step.device != "reference" or settings["devices"] == ["reference"]
+            ]
             taken = {origin for step in steps for origins in step.origins for origin in origins}
             return dict(zip(graph.outputs, net.run(*self._values.values()), strict=True)), len(taken)
 
-    def _whole(self, outputs: list[Tensor], settings: Settings) -> dict[Tensor, np.ndarray]:
+    def _whole(self, outputs: list[Tensor], settings: DeviceKeywords) -> dict[Tensor, np.ndarray]:
         if not outputs:
             return {}
         with atoll.compile(
-            Graph(self._graph.inputs, outputs, self._graph.nodes), cache=False, **settings
+            Graph(self._graph.inputs, outputs, self._graph.nodes), **_uncached(settings)
         ) as net:
             return dict(zip(outputs, net.run(*self._arrays), strict=True))
 
@@ -111,7 +120,7 @@ class Comparison:
             return None
         return _difference(self._values[tensor], value, (tensor in self._floating) * _DEEP * self._tolerance)
 
-    def _search(self, wrong: Tensor, value: np.ndarray, settings: Settings) -> str:
+    def _search(self, wrong: Tensor, value: np.ndarray, settings: DeviceKeywords) -> str:
         """Bisect over what `wrong` depends on, ending the model at one tensor at a time."""
         needed = {wrong}
         for node in reversed(self._graph.nodes):
@@ -129,7 +138,7 @@ class Comparison:
 
     def _own(self, node: Node) -> Node:
         """The model's own node that this one came from."""
-        return self._model.entry.nodes[max(node.origins)] if node.origins else node
+        return self._model.description.graph.nodes[max(node.origins)] if node.origins else node
 
     def _name(self, tensor: Tensor) -> str:
         node = self._makers[tensor]
@@ -139,6 +148,10 @@ class Comparison:
         name = own.output.name if own.outputs else tensor.name
         part = f", in its {node.operator}" if node.operator != own.operator else ""
         return f"node {max(node.origins)} ({own.operator}{part}), output {name!r}"
+
+
+def _uncached(settings: DeviceKeywords) -> DeviceKeywords:
+    return settings | {"cache": False}
 
 
 def _is_dynamic_range(node: Node) -> bool:

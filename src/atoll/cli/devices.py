@@ -1,13 +1,18 @@
 """`atoll devices`, `doctor`, `firmware` and `check-coral`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from atoll.cli.options import InputOptions, OneInput
+from atoll.cli.options import InputOptions, ModelOptions, OneInput
 from atoll.cli.terminal import duration, say, size, table
 from atoll.errors import DeviceError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from atoll.runtime.net import Net
 
 # The chip rounds otherwise than the CPU, so the two never agree exactly. An answer that has nothing to do
 # with the right one is at least the right one's standard deviation away from it.
@@ -103,7 +108,7 @@ def check_coral(
     """Check each Edge TPU's answers against the CPU's."""
     import atoll
     from atoll.cli.inputs.feeder import Feeder
-    from atoll.cli.model import Model
+    from atoll.cli.model import OpenedModel
     from atoll.devices.edgetpu.chips import Selector
     from atoll.devices.registry import HOST
 
@@ -113,7 +118,7 @@ def check_coral(
     corals, failed = atoll.list_devices("edgetpu"), 0
     if not corals:
         raise Selector().absence()
-    cpu = Model(twin, devices=HOST)
+    cpu = OpenedModel(twin, ModelOptions().keywords(), {"devices": list(HOST)})
     inputs = Feeder(cpu, InputOptions()).one(sample)
     expected = {port.name: array for port, array in zip(cpu.net.outputs, cpu.net.run(*inputs), strict=True)}
     for coral in corals:
@@ -132,10 +137,10 @@ def check_coral(
         raise DeviceError(f"{failed} of {len(corals)} failed the check")
 
 
-def _compare(net: Any, inputs: list[Any], expected: dict[str, Any], runs: int) -> bool:
+def _compare(net: "Net", inputs: "list[np.ndarray]", expected: "dict[str, np.ndarray]", runs: int) -> bool:
     import numpy as np
 
-    answers: list[Any] = []
+    answers: list[list[np.ndarray]] = []
     times = []
     for _ in range(runs):
         net.run(*map(np.zeros_like, inputs))  # So that an answer which lags by one run would show.

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -12,8 +12,8 @@ from atoll.cli.terminal import plural, say, size, table
 from atoll.errors import DeviceError, Error
 
 if TYPE_CHECKING:
-    from atoll.compiler.executable import Executable
-    from atoll.graph import Graph
+    from atoll.compiler.executable import Executable, Port
+    from atoll.graph import Graph, Tensor
 
 
 @grouped
@@ -73,12 +73,12 @@ def _show_file(path: Path, model: "Graph") -> None:
 
 
 def _show_ports(owner: "Executable | Graph") -> None:
-    def row(kind: str, port: Any) -> Sequence[str]:
+    def row(kind: str, port: "Port | Tensor") -> Sequence[str]:
         alias = getattr(port, "alias", None)
         name = f"{port.name} ({alias})" if alias and alias != port.name else port.name
         shape = "set by the data" if port.dynamic else str(list(port.shape))
-        if -1 in (port.signature or ()):
-            shape += f" of {list(port.signature)}".replace("-1", "any")
+        if -1 in (signature := port.signature or ()):
+            shape += f" of {list(signature)}".replace("-1", "any")
         quantized = getattr(port, "quantized", port.scale)
         steps = f"scale {port.scale:.6g}, zero point {port.zero_point}" if quantized else ""
         return kind, name, shape, str(port.dtype), steps

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 from time import perf_counter, process_time
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -21,7 +21,7 @@ from atoll.cli.terminal import duration, note, plural, say, table
 from atoll.errors import InputError
 
 if TYPE_CHECKING:
-    from atoll.runtime.profile import Profile
+    from atoll.runtime.profile import Kernel, Profile
 
 _WARM_UP = 3
 _LEAST_RUNS = 5
@@ -48,9 +48,9 @@ def bench(
 
     from atoll import system
     from atoll.cli.inputs.feeder import Feeder
-    from atoll.cli.model import Model
+    from atoll.cli.model import OpenedModel
 
-    model = Model(path or DEMO / "model.tflite", **choice.keywords(), **where.keywords())
+    model = OpenedModel(path or DEMO / "model.tflite", choice.keywords(), where.keywords())
     with model.net as net:
         arrays, times = Feeder(model, reading).one(sample), array("d")
         for _ in range(_WARM_UP):
@@ -98,12 +98,12 @@ def profile(
     """Show the costliest nodes, and write a trace."""
     from atoll.cli.inputs.feeder import Feeder
     from atoll.cli.inputs.files import protect, replacing
-    from atoll.cli.model import Model
+    from atoll.cli.model import OpenedModel
 
     protect([path, sample, where.fallback, where.public_key], [trace])
     if trace and trace.suffix.lower() != ".json" and trace.exists():
         raise InputError(f"{trace} exists and is not a .json file; write the trace to another")
-    model = Model(path, **choice.keywords(), **where.keywords())
+    model = OpenedModel(path, choice.keywords(), where.keywords())
     with model.net as net:
         measured = net.profile(*Feeder(model, reading).one(sample), runs=runs)
     whole = measured.seconds * runs or 1
@@ -122,7 +122,7 @@ def profile(
         note(f"wrote {trace}; open it at https://ui.perfetto.dev")
 
 
-def _describe(measured: "Profile", kernel: Any) -> dict[str, str]:
+def _describe(measured: "Profile", kernel: "Kernel") -> dict[str, str]:
     nodes = [measured[origin] for origin in sorted(kernel.origins)]
     numbers = [str(node.node) for node in nodes]
     operators = list(dict.fromkeys(node.operator for node in nodes))
@@ -133,10 +133,10 @@ def _describe(measured: "Profile", kernel: Any) -> dict[str, str]:
     }
 
 
-def _events(measured: "Profile", name: str) -> list[dict[str, Any]]:
+def _events(measured: "Profile", name: str) -> list[dict[str, object]]:
     """The mean run in the Trace Event Format: kernels end to end, on a track for each device."""
     tracks = {device: at for at, device in enumerate(dict.fromkeys(k.device for k in measured.kernels), 1)}
-    events: list[dict[str, Any]] = [{"ph": "M", "name": "process_name", "pid": 1, "args": {"name": name}}]
+    events: list[dict[str, object]] = [{"ph": "M", "name": "process_name", "pid": 1, "args": {"name": name}}]
     for device, track in tracks.items():
         events.append({"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": device}})
     clock = 0  # In whole nanoseconds, as Perfetto keeps time, so that rounding makes no slices overlap.

@@ -8,10 +8,13 @@ from dataclasses import dataclass, is_dataclass
 from enum import Enum
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 import typer
 from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from atoll.tasks.pixels import Scaling
 
 DEMO = Path(__file__).parents[1] / "demo"
 
@@ -26,6 +29,45 @@ class Preference(str, Enum):
     latency = "latency"
     throughput = "throughput"
     low_power = "low_power"
+
+
+class HeadKind(str, Enum):
+    centres = "centres"
+    corners = "corners"
+    objectness = "objectness"
+    selected = "selected"
+
+
+HeadOption = Annotated[
+    HeadKind | None, Option(help="What a row of a YOLO's output holds, if the model does not say.")
+]
+ClassesOption = Annotated[
+    int | None, Option(min=1, metavar="N", help="How many classes a YOLO has, if the model does not say.")
+]
+MeanOption = Annotated[
+    str | None, Option(metavar="M|R,G,B", help="Give the model (pixel - mean) / std, for pixels 0 to 255.")
+]
+StdOption = Annotated[str | None, Option(metavar="S|R,G,B", help="See --mean.")]
+
+
+class ViewKeywords(TypedDict):
+    """What to compile, as `atoll.compile` takes it."""
+
+    input_shapes: dict[str, list[int]] | list[list[int]] | None
+    signature: str | None
+    outputs: list[int | str] | None
+
+
+class DeviceKeywords(TypedDict, total=False):
+    """Where to run it, as `atoll.compile` takes it."""
+
+    devices: list[str] | None
+    target: str | None
+    threads: int | None
+    preference: str
+    fallback: Path | None
+    public_key: Path | None
+    cache: bool
 
 
 def finite(value: float | None) -> float | None:
@@ -50,12 +92,11 @@ class ModelOptions:
         ),
     ] = None
 
-    def keywords(self) -> dict[str, Any]:
-        """As `atoll.compile` takes them."""
-        outputs = [int(name) if name.isdecimal() else name for name in self.tensor or ()]
+    def keywords(self) -> ViewKeywords:
+        outputs: list[int | str] = [int(name) if name.isdecimal() else name for name in self.tensor or ()]
         return {"input_shapes": self._shapes(), "signature": self.signature, "outputs": outputs or None}
 
-    def _shapes(self) -> Any:
+    def _shapes(self) -> dict[str, list[int]] | list[list[int]] | None:
         names, shapes = [], []
         for text in self.shape or ():
             name, _, sizes = text.rpartition("=")
@@ -89,20 +130,24 @@ class DeviceOptions:
     ] = None
     cache: Annotated[bool, Option(help="Whether to keep and reuse compiled code.")] = True
 
-    def keywords(self) -> dict[str, Any]:
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        return given | {"preference": self.preference.value, "devices": given.pop("device", None) or None}
+    def keywords(self) -> DeviceKeywords:
+        return {
+            "devices": self.device or None,
+            "target": self.target,
+            "threads": self.threads,
+            "preference": self.preference.value,
+            "fallback": self.fallback,
+            "public_key": self.public_key,
+            "cache": self.cache,
+        }
 
 
 @dataclass
 class InputOptions:
     """How files become arrays, where the model's metadata does not say or is to be overruled."""
 
-    mean: Annotated[
-        str | None,
-        Option(metavar="M|R,G,B", help="Give the model (pixel - mean) / std, for pixels 0 to 255."),
-    ] = None
-    std: Annotated[str | None, Option(metavar="S|R,G,B", help="See --mean.")] = None
+    mean: MeanOption = None
+    std: StdOption = None
     sample_rate: Annotated[
         int | None, Option(min=1, max=10**6, metavar="HZ", help="The rate that the model expects.")
     ] = None
@@ -114,10 +159,14 @@ class InputOptions:
         bool, Option("--quantize", help="Take float arrays as the real values of a quantized input.")
     ] = False
 
-    def scaling(self) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
-        if self.mean is None and self.std is None:
-            return None
-        return _numbers(self.mean or "0", "--mean"), _numbers(self.std or "1", "--std")
+
+def scaling(mean: str | None, std: str | None) -> "Scaling | None":
+    """What --mean and --std say."""
+    from atoll.tasks.pixels import Scaling
+
+    if mean is None and std is None:
+        return None
+    return Scaling(_numbers(mean or "0", "--mean"), _numbers(std or "1", "--std"))
 
 
 def _numbers(text: str, option: str) -> tuple[float, ...]:
@@ -133,7 +182,8 @@ def _numbers(text: str, option: str) -> tuple[float, ...]:
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer the fields of each dataclass parameter, and hand the command the filled dataclass."""
     own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    classes = {name: p.annotation for name, p in own.items() if isinstance(p.annotation, type)}
+    groups = {name: group for name, group in classes.items() if is_dataclass(group)}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
     flat = [
         parameter.replace(kind=parameter.KEYWORD_ONLY)
@@ -142,7 +192,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     ]
 
     @wraps(command)
-    def expanded(**values: Any) -> None:
+    def expanded(**values: object) -> None:
         for name, group in groups.items():
             values[name] = group(**{field: values.pop(field) for field in fields[name]})
         command(**values)

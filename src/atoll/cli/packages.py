@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -50,9 +50,15 @@ def compile_model(
         with output.open("rb") as old:
             if old.read(len(container.MAGIC)) != container.MAGIC:
                 raise InputError(f"{output} exists and is not a package; write to another file")
-    settings: dict[str, Any] = {"devices": device or None, "threads": threads, "preference": preference.value}
     with about(path), replacing(output, "wb") as file:
-        compilation = Compilation(path, fallback=fallback, **settings | choice.keywords())
+        compilation = Compilation(
+            path,
+            fallback=fallback,
+            devices=device or None,
+            threads=threads,
+            preference=preference.value,
+            **choice.keywords(),
+        )
         compilation.save(file, private_key=sign, targets=target or None)
     targets = ", ".join(package.describe(output)["targets"]) or "no target"
     say(f"wrote {output}: {size(output.stat().st_size)}, for {targets}, {'signed' if sign else 'unsigned'}")

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from atoll.cli.options import ClassesOption, HeadOption, MeanOption, StdOption, scaling
 from atoll.cli.terminal import explain, note
 from atoll.errors import DeviceError
 
@@ -26,6 +27,10 @@ def serve(
     model: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="For a Frigate that sends no model.")
     ] = None,
+    head: HeadOption = None,
+    classes: ClassesOption = None,
+    mean: MeanOption = None,
+    std: StdOption = None,
     fallback: Annotated[
         list[Path] | None,
         typer.Option(exists=True, help="A Coral model's CPU twin, or a folder of them. May be repeated."),
@@ -48,7 +53,7 @@ def serve(
     from atoll.compiler import twin
     from atoll.compiler.candidates import Candidates
     from atoll.service import endpoints
-    from atoll.service.frigate import FrigateHandler
+    from atoll.service.frigate import FrigateDefaults, FrigateHandler
     from atoll.service.listener import Handler, Listener
     from atoll.service.native import NativeHandler
     from atoll.service.settings import ServiceSettings, default_memory
@@ -81,7 +86,8 @@ def serve(
 
         try:
             if frigate:
-                listen("Frigate", endpoints.resolve(frigate), FrigateHandler(resources, model))
+                defaults = FrigateDefaults(scaling(mean, std), head.value if head else None, classes)
+                listen("Frigate", endpoints.resolve(frigate), FrigateHandler(resources, model, defaults))
             try:
                 listen("atoll", endpoints.resolve(endpoint), NativeHandler(resources))
             except (DeviceError, OSError) as error:

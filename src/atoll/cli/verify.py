@@ -30,18 +30,18 @@ def verify(
 
     Names the first node that differs. With no --device or --target, checks each target that runs here.
     """
-    from atoll.cli.comparison import Comparison, placement
+    from atoll.cli.comparison import DeviceComparison, placement
     from atoll.cli.inputs.feeder import Feeder
-    from atoll.cli.model import Model
+    from atoll.cli.model import OpenedModel
     from atoll.devices.cpu import targets_here
 
     trusted = placement(against, threads)
-    model = Model(path, **choice.keywords(), **trusted)
+    model = OpenedModel(path, choice.keywords(), trusted)
     with model.net:
         arrays = Feeder(model, reading).one(sample)
     if sample is None:
         note("inputs: random; a real INPUT exercises the model better")
-    comparison = Comparison(model, choice.keywords(), arrays, trusted, tolerance)
+    comparison = DeviceComparison(model, choice.keywords(), arrays, trusted, tolerance)
     candidates = [(name, placement(name, threads)) for name in device or ()]
     for name in target or (() if device else targets_here()):
         candidates.append((name, placement("cpu", threads) | {"target": name}))

@@ -1,4 +1,4 @@
-"""Choosing a reader for each file, and saying what it assumes."""
+"""Choosing a reader for each file, and saying how it prepares them."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from atoll import detections
 from atoll.cli.inputs import arrays, images, sounds
 from atoll.cli.inputs.sample import Sample
-from atoll.cli.model import Model
-from atoll.cli.options import InputOptions
+from atoll.cli.model import OpenedModel
+from atoll.cli.options import InputOptions, scaling
 from atoll.cli.terminal import note
-from atoll.errors import InputError
+from atoll.errors import InputError, ModelError
 from atoll.system import usable_cores
+from atoll.tasks import heads, pixels, waveforms
 
 Reader = Callable[[Path], Iterable[Sample]]
 
@@ -25,20 +25,23 @@ _MOST_DECODERS = 4  # Each holds a whole photograph.
 class Feeder:
     """Turns files into samples for one model."""
 
-    def __init__(self, model: Model, options: InputOptions) -> None:
+    def __init__(
+        self, model: OpenedModel, options: InputOptions, hints: heads.HeadHints | None = None
+    ) -> None:
         self._model, self._options, self._ports = model, options, model.net.inputs
+        self._hints = hints or heads.HeadHints()
         lone = self._ports[0] if len(self._ports) == 1 else None
-        self.frame = images.frame_of(lone.shape) if lone and lone.dtype.kind in "iuf" else None
-        self._listens = bool(lone and sounds.takes_waveform(lone))
+        self.layout = pixels.image_layout(lone.shape) if lone and lone.dtype.kind in "iuf" else None
+        self._listens = bool(lone and waveforms.takes_waveform(lone))
         self.suffixes = set(arrays.SUFFIXES)
-        self.suffixes |= images.SUFFIXES if self.frame else sounds.SUFFIXES if self._listens else set()
+        self.suffixes |= images.SUFFIXES if self.layout else sounds.SUFFIXES if self._listens else set()
         self._media: Reader | None = None
 
     def each(self, files: Sequence[Path]) -> Iterator[tuple[Path, Iterator[Sample]]]:
         """Each file's samples, whose reading raises whatever is wrong with that file alone."""
         if any(map(self._is_media, files)):
-            self._media = self._image_reader(self.frame) if self.frame else self._sound_reader()
-        if self.frame and len(files) > 1:
+            self._media = self._image_reader(self.layout) if self.layout else self._sound_reader()
+        if self.layout and len(files) > 1:
             return self._ahead(files)
         return ((path, self._samples(path)) for path in files)
 
@@ -90,33 +93,34 @@ class Feeder:
     def _is_media(self, path: Path) -> bool:
         """Whether to try it as the image or sound that the model takes. Its name need not say so."""
         others = (images.SUFFIXES | sounds.SUFFIXES) - self.suffixes | arrays.SUFFIXES
-        return bool(self.frame or self._listens) and path.suffix.lower() not in others
+        return bool(self.layout or self._listens) and path.suffix.lower() not in others
 
-    def _image_reader(self, frame: images.Frame) -> Reader:
-        port, told = self._ports[0], self._model.input_metadata
-        yolo = detections.family([output.shape for output in self._model.net.outputs], frame.size) == "yolo"
-        scaling = images.usual_scaling(port, frame, yolo=yolo, gain=self._model.input_gain())
-        source = "assumed; --mean and --std change it"
-        if given := self._options.scaling():
-            scaling, source = images.Scaling(*given), "from the options"
-        elif told.mean and told.std and (port.scale or port.dtype.kind == "f"):
-            # By TensorFlow's convention, a uint8 input's own quantization already applies the scaling.
-            scaling = None if port.dtype == np.uint8 else images.Scaling(told.mean, told.std)
-            source = "from the model's metadata"
-        elif not port.scale and port.dtype.kind != "f":
-            source = "assumed"
-        reader = images.ImageReader(port, frame, scaling)
-        values = scaling or ("pixel - 128" if port.dtype == np.int8 else images.PLAIN)
-        colours = {1: "grey", 3: "RGB", 4: "RGBA"}[frame.channels]
-        note(f"images: {colours}, resized to {frame.width}x{frame.height}, as {values} ({source})")
+    def _image_reader(self, layout: pixels.ImageLayout) -> Reader:
+        port, given = self._ports[0], scaling(self._options.mean, self._options.std)
+        told = pixels.Preparation(given, "the options") if given else self._preparation(layout)
+        reader = images.ImageReader(port, layout, told.scaling)
+        values = told.scaling or ("pixel - 128" if port.dtype == np.int8 else pixels.PLAIN)
+        colours = {1: "grey", 3: "RGB", 4: "RGBA"}[layout.channels]
+        note(
+            f"images: {colours}, resized to {layout.width}x{layout.height}, as {values} (from {told.source})"
+        )
         return lambda path: [reader.read(path)]
 
+    def _preparation(self, layout: pixels.ImageLayout) -> pixels.Preparation:
+        try:
+            head = heads.model_head(self._model.description, self._model.net.run, layout.size, self._hints)
+        except ModelError:  # Its outputs can still be shown as they are.
+            head = None
+        told = pixels.preparation(self._model.description, layout, yolo=bool(head and head.unit_pixels))
+        if told is None:
+            raise InputError(pixels.UNKNOWN_SCALING)
+        return told
+
     def _sound_reader(self) -> Reader:
-        rate, source = sounds.USUAL_RATE, "assumed; --sample-rate changes it"
-        if self._options.sample_rate:
-            rate, source = self._options.sample_rate, "from the options"
-        elif self._model.input_metadata.sample_rate:
-            rate, source = self._model.input_metadata.sample_rate, "from the model's metadata"
+        rate = self._options.sample_rate or self._model.description.input_metadata.sample_rate
+        if not rate:
+            raise InputError(waveforms.UNKNOWN_RATE)
+        source = "from the options" if self._options.sample_rate else "from the model's metadata"
         reader = sounds.SoundReader(self._ports[0], rate, self._options.hop)
         window, hop = reader.window / rate, reader.hop / rate
         note(f"sounds: mono at {rate} Hz ({source}), in windows of {window:.4g} s every {hop:.4g} s")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Literal, overload
 
 from atoll.cli.terminal import complain, explain, note, plural
 from atoll.errors import InputError
@@ -48,9 +48,17 @@ def protect(inputs: Iterable[Path | None], outputs: Iterable[Path | None]) -> No
             raise InputError(f"{existing[_identity(path)]} is also an input; write to another file")
 
 
-@contextmanager
-def replacing(path: Path, mode: str) -> Iterator[IO[Any]]:
+@overload
+def replacing(path: Path, mode: Literal["w"]) -> AbstractContextManager[IO[str]]: ...
+@overload
+def replacing(path: Path, mode: Literal["wb"]) -> AbstractContextManager[IO[bytes]]: ...
+def replacing(path: Path, mode: str) -> AbstractContextManager[IO[str] | IO[bytes]]:
     """A file that takes the place of `path` only once it is whole."""
+    return _replacing(path, mode)
+
+
+@contextmanager
+def _replacing(path: Path, mode: str) -> Iterator[IO[str] | IO[bytes]]:
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is a folder, pipe or device; name a file to write")
     final = Path(os.path.realpath(path))

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageDraw, ImageFont
 from atoll.cli.inputs import images
 from atoll.cli.inputs.files import DRAWN, replacing
 from atoll.cli.results.tasks import Objects, Reading, Task
-from atoll.cli.results.writers import Result, Writer
+from atoll.cli.results.writers import RunResult, Writer
 from atoll.cli.terminal import printable
 from atoll.errors import InputError
 
@@ -48,7 +48,7 @@ class Drawings(Writer):
             name = f"{file.stem}{DRAWN}{file.suffix}" if same else f"{file.name}{DRAWN}.png"
             self.paths[file] = (destination / os.path.relpath(file, root)).with_name(name)
 
-    def write(self, result: Result) -> None:
+    def write(self, result: RunResult) -> None:
         if result.sample.picture is not None and (path := self.paths.get(result.path)):
             drawing = draw(result.sample.picture, result.reading, self._task)
             tags = Image.Exif()
@@ -87,7 +87,9 @@ def draw(picture: Image.Image, reading: Reading, task: Task) -> Image.Image:
     for found in reading.findings[:: -1 if isinstance(task, Objects) else 1]:  # The best box ends on top.
         colour = _colour(found["index"])
         if "xmin" in found:
-            (left, right), (top, bottom) = (sorted([found[f"{a}min"], found[f"{a}max"]]) for a in "xy")
+            (left, right), (top, bottom) = map(
+                sorted, [(found["xmin"], found["xmax"]), (found["ymin"], found["ymax"])]
+            )
             pen.rectangle((left, top, right, bottom), outline=colour, width=unit)
             caption(left, top, f"{found['label']} {found['score']:.2f}", colour)
         elif "x" in found:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from atoll.cli.model import Model
+from atoll.cli.model import OpenedModel
 from atoll.cli.results.tasks import Regions, Task
 from atoll.cli.terminal import note
 from atoll.errors import InputError
 from atoll.formats.tflite.metadata import MAX_FILE_BYTES
-from atoll.labels import parse_labels
+from atoll.tasks.labels import is_heading, parse_labels
 
 _OWN = "the model's label file"
 _BACKGROUND = {"background", "_background_", "__background__", "???", "dummy", "unlabeled"}
@@ -21,15 +21,16 @@ class Labels(NamedTuple):
     path: Path | None = None  # None if they are the model's own, whose faults stop nothing.
 
     @classmethod
-    def of(cls, model: Model, path: Path | None) -> Labels:
+    def of(cls, model: OpenedModel, path: Path | None) -> Labels:
         if path:
             with path.open("rb") as file:
                 data = file.read(MAX_FILE_BYTES + 1)
             if len(data) > MAX_FILE_BYTES:
                 raise InputError(f"{path} is past the limit of {MAX_FILE_BYTES >> 20} MiB for labels")
             return cls(parse_labels(data, str(path)), path)
+        own = model.description.label_file
         try:
-            return cls(parse_labels(model.label_file, _OWN) if model.label_file else {})
+            return cls(parse_labels(own, _OWN) if own else {})
         except InputError as error:
             note(f"warning: {error}")
             return cls({})
@@ -77,6 +78,9 @@ def fit(labels: dict[int, str], classes: int | None, source: str, offset: int | 
             f"assumed: the model has no {names[0]!r} class, since {source} has {len(names)} labels "
             f"for its {classes} classes; the labels are shifted by one (--label-offset 1)"
         )
+        return dict(enumerate(names[1:]))
+    if listed and len(names) == classes + 1 and is_heading(names[0]):
+        note(f"assumed: {names[0]!r} is the heading of {source}, since {classes} names follow it")
         return dict(enumerate(names[1:]))
     if listed and labels.get(classes) == "" and all(labels[number] for number in range(classes)):
         note(f"assumed: what follows the blank line after {classes} labels in {source} is a remark")

@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from atoll.errors import InputError
 _PLACES = ("start", "end", "row")
 
 
-class Result(NamedTuple):
+class RunResult(NamedTuple):
     path: Path
     sample: Sample
     outputs: list[np.ndarray]
@@ -33,7 +33,7 @@ class Result(NamedTuple):
 
 
 class Writer:
-    def write(self, result: Result) -> None:
+    def write(self, result: RunResult) -> None:
         raise NotImplementedError
 
     def finish(self) -> None:
@@ -44,7 +44,7 @@ class Text(Writer):
     def __init__(self, task: Task, *, name_files: bool) -> None:
         self._task, self._name_files = task, name_files
 
-    def write(self, result: Result) -> None:
+    def write(self, result: RunResult) -> None:
         place = result.sample.place
         heading = [str(result.path)] * self._name_files
         if place:
@@ -65,12 +65,14 @@ class JsonLines(Writer):
     def __init__(self, task: Task, file: IO[str]) -> None:
         self._task, self._file = task, file
 
-    def write(self, result: Result) -> None:
+    def write(self, result: RunResult) -> None:
         record = {
             "file": str(result.path),
             **result.sample.place,
             "milliseconds": round(result.seconds * 1e3, 4),
-            self._task.key: [{key: _plain(f[key]) for key in f} for f in result.reading.findings],
+            self._task.key: [
+                {key: _plain(value) for key, value in f.items()} for f in result.reading.findings
+            ],
         }
         self._file.write(json.dumps(record) + "\n")
 
@@ -82,17 +84,17 @@ class Csv(Writer):
         self._task, self._rows = task, csv.writer(file, lineterminator="\n")
         self._rows.writerow(["file", *_PLACES, *task.columns])
 
-    def write(self, result: Result) -> None:
+    def write(self, result: RunResult) -> None:
         where = [_cell(str(result.path)), *(result.sample.place.get(key) for key in _PLACES)]
-        for finding in result.reading.findings or [dict.fromkeys(self._task.columns)]:
+        for finding in result.reading.findings or [Finding()]:
             self._rows.writerows([*where, *cells] for cells in self._cells(finding))
 
-    def _cells(self, finding: Finding) -> Iterator[list[Any]]:
+    def _cells(self, finding: Finding) -> Iterator[list[object]]:
         if "values" in finding:
             name = _cell(finding["name"])
             yield from ([name, at, value] for at, value in enumerate(finding["values"].flat))
         else:
-            yield [_cell(finding[column]) for column in self._task.columns]
+            yield [_cell(finding.get(column)) for column in self._task.columns]
 
 
 class Npz(Writer):
@@ -108,7 +110,7 @@ class Npz(Writer):
         self._layouts: list[tuple[tuple[int, ...], np.dtype]] = []
         self._origins: list[tuple[str, dict[str, float]]] = []
 
-    def write(self, result: Result) -> None:
+    def write(self, result: RunResult) -> None:
         layouts = [(array.shape or (1,), array.dtype) for array in result.outputs]
         if self._layouts and layouts != self._layouts:
             raise InputError(
@@ -120,7 +122,7 @@ class Npz(Writer):
         self._origins.append((str(result.path), result.sample.place))
 
     def finish(self) -> None:
-        origins: dict[str, list[Any]] = {"file": [path for path, _ in self._origins]}
+        origins: dict[str, list[str] | list[float]] = {"file": [path for path, _ in self._origins]}
         for key in _PLACES:
             if any(key in place for _, place in self._origins):
                 origins[key] = [place.get(key, -1) for _, place in self._origins]
@@ -137,7 +139,7 @@ class Npz(Writer):
                     np.save(member, values)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """JSON has no arrays, complex numbers, infinity or NaN."""
     if isinstance(value, np.ndarray):
         value = np.stack([value.real, value.imag], axis=-1) if value.dtype.kind == "c" else value
@@ -146,7 +148,7 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     if not isinstance(value, str):
         return value

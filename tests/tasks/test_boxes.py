@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from atoll import ModelError
-from atoll.detections import decode_ssd, decode_yolo, family, yolo_classes
+from atoll import InputError, ModelError
+from atoll.detections import decode_ssd, decode_yolo
 
 SIZE = (64, 96)
 CELLS = 8 * 12 + 4 * 6 + 2 * 3
@@ -18,7 +18,6 @@ def ssd(classes=(16, 0, 7), scores=(0.5, 0.75, 0.9), count=2):
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
 def test_ssd_outputs_are_read_in_any_order_up_to_the_count(order):
     outputs = [ssd()[place] for place in order]
-    assert family([output.shape for output in outputs], SIZE) == "ssd"
     found = decode_ssd(outputs)
     assert (found.classes.tolist(), found.scores.tolist()) == ([0, 16], [0.75, 0.5])
     np.testing.assert_array_equal(found.boxes, BOXES[0, [1, 0]])
@@ -53,8 +52,6 @@ def test_joined_yolo_head(pixels, transposed):
     if pixels:
         head[0, :4] *= np.float32([[96], [64], [96], [64]])
     head = head.transpose(0, 2, 1) if transposed else head
-    assert family([head.shape], SIZE) == "yolo"
-    assert yolo_classes([head.shape], SIZE) == 3
     found = decode_yolo([head], SIZE)
     assert found.classes.tolist() == [1, 2]
     np.testing.assert_allclose(found.scores, [0.9, 0.7])
@@ -69,7 +66,6 @@ def test_three_anchors_to_a_cell_have_an_objectness_column():
     head[0, 4] = [0.5, 0.5, 0.5, 0.5, 0.75, 0.25, 0.5]
     found = decode_yolo([head], SIZE)
     assert (found.classes.tolist(), found.scores.tolist()) == ([1], [0.375])
-    assert yolo_classes([head.shape], SIZE) == 2
 
 
 def test_end_to_end_head_gives_corners_and_a_class():
@@ -77,6 +73,34 @@ def test_end_to_end_head_gives_corners_and_a_class():
     head[0, 0] = [24, 8, 72, 32, 0.5, 17]
     found = decode_yolo([head], SIZE)
     assert (found.classes.tolist(), found.boxes.tolist()) == ([17], [[0.125, 0.25, 0.5, 0.75]])
+
+
+def test_a_selected_box_at_the_images_corner_is_still_in_pixels():
+    head = np.zeros((1, 300, 6), np.float32)
+    head[0, 0] = [0, 0, 48, 16, 0.5, 0]
+    assert decode_yolo([head], SIZE).boxes.tolist() == [[0, 0, 0.25, 0.5]]
+
+
+def test_the_caller_can_say_what_a_row_holds():
+    found = decode_yolo([joined_head()], SIZE, head="corners", classes=1, threshold=0.1)
+    np.testing.assert_allclose(found.boxes, [[0.9, 0.1, 0.1, 0.1]])
+
+
+@pytest.mark.parametrize("keywords", [{"threshold": 25}, {"threshold": np.nan}, {"overlap": -1}])
+def test_shares_lie_from_0_to_1(keywords):
+    with pytest.raises(InputError, match="from 0 to 1"):
+        decode_yolo([joined_head()], SIZE, **keywords)
+
+
+def test_a_split_head_with_keypoints_or_masks():
+    bins, logits = np.zeros((1, CELLS, 64), np.float32), np.full((1, CELLS, 1), -9, np.float32)
+    logits[0, 3] = 9
+    pose = [bins, np.ones((1, CELLS, 51), np.float32), logits]
+    with pytest.raises(ModelError, match="--classes"):
+        decode_yolo(pose, SIZE)
+    masks = [np.zeros((1, 16, 24, 32), np.float32), np.ones((1, CELLS, 32), np.float32), logits, bins]
+    for found in (decode_yolo(pose, SIZE, classes=1), decode_yolo(masks, SIZE)):
+        assert found.classes.tolist() == [0]
 
 
 @pytest.mark.parametrize("classes", [1, 5, 64])
@@ -89,7 +113,6 @@ def test_split_yolo_head(classes, order):
     outputs = [bins.reshape(1, CELLS, 64), logits, logits.max(axis=2, keepdims=True)]
     found = decode_yolo([outputs[place] for place in order], SIZE)
     assert found.classes.tolist() == [classes - 1]
-    assert yolo_classes([outputs[place].shape for place in order], SIZE) == classes
     np.testing.assert_allclose(found.scores, [0.75], rtol=1e-6)
     np.testing.assert_allclose(found.boxes, [[8 / 64, 8 / 96, 56 / 64, 64 / 96]], rtol=1e-6)
 
@@ -97,7 +120,6 @@ def test_split_yolo_head(classes, order):
 @pytest.mark.parametrize("shapes", [[], [(1, 1001)], [(1, 4, 0)], [(1, 896, 16), (1, 896, 1)], [(1, 3)] * 4])
 def test_other_outputs_are_refused(shapes):
     outputs = [np.zeros(shape, np.float32) for shape in shapes]
-    assert family(shapes, SIZE) is None
     with pytest.raises(ModelError, match="an SSD detector gives"):
         decode_ssd(outputs)
     with pytest.raises(ModelError, match="a YOLO detector gives"):
