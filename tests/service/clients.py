@@ -6,6 +6,9 @@ import time
 import numpy as np
 
 import atoll
+from atoll.service import endpoints
+from atoll.service.wire import OwnedSocket, Wire
+from tests.tflite import models
 
 FOR_EVER = np.int64(2**62)
 
@@ -40,3 +43,22 @@ def roomy(megabytes, mark=0):
 
 def ones(net):
     return [np.ones(port.shape, port.dtype) for port in net.inputs]
+
+
+def endless(service, **settings):
+    return atoll.compile(models.loop(), devices=service.devices, loop_timeout=None, **settings)
+
+
+def bare(endpoint):
+    """A connection on which a test sends what it likes, and reads only if it likes."""
+    family, place = endpoints.address(endpoint)
+    link = OwnedSocket(family)
+    link.connect(place)
+    wire = Wire(link)
+    wire.greet(b"DEALER", b"", patiently)
+    return wire
+
+
+def patiently(silence):
+    assert silence < 30
+    return 100

@@ -33,6 +33,24 @@ class Service:
             assert time.monotonic() < deadline
             time.sleep(0.02)
 
+    def megabytes(self, name="VmRSS"):
+        """Its memory now, or with VmHWM at its peak."""
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(name)) * 1024 / 1e6
+
+    def descriptors(self):
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
+    def ticks(self):
+        """The processor time that it has used."""
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return int(fields[11]) + int(fields[12])
+
+    def resting(self):
+        before = self.ticks()
+        time.sleep(0.25)
+        return self.ticks() - before <= 1
+
     def kill(self):
         self.process.kill()
         self.process.wait()

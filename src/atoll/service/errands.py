@@ -59,10 +59,10 @@ class Errand:
         if self.peer:
             self.peer.wire.send(header, body, self.peer.pause)
 
-    def wait(self) -> None:
+    def wait(self, seconds: float = 3600) -> None:
         """Sleep until woken, or raise if the request has been stopped or is past its deadline."""
         self.request.attend()
-        self._gate.acquire(timeout=max(0, min((self.request.deadline - monotonic_ns()) / 1e9, 3600)))
+        self._gate.acquire(timeout=max(0, min((self.request.deadline - monotonic_ns()) / 1e9, seconds)))
         self.request.attend()
 
     def wake(self) -> None:

@@ -29,7 +29,7 @@ ROWS = 20
 FRAME_TIMEOUT = 5.0
 LINGER_SECONDS = 10.0  # After a timeout Frigate opens a new connection, and sends its model again.
 _HIGH, _MEDIUM = 0, 1
-_REMEMBERED = 4096  # Models and complaints.
+_REMEMBERED = 4096  # Complaints.
 _MAX_NAME = 255
 _DROPPED = "the model was dropped to make room; raise `atoll serve --max-memory`"
 _FRAME_TYPES = {name: np.dtype(name) for name in ("uint8", "int8", "float32")}
@@ -134,7 +134,7 @@ class FrigateHandler:
     ) -> None:
         self._defaults = defaults or FrigateDefaults()
         self._store = ModelStore(resources, LINGER_SECONDS)
-        self._detectors: Recent[FrigateModel] = Recent(_REMEMBERED)
+        self._detectors: Recent[FrigateModel] = Recent(resources.settings.max_models + 1)
         self._clients: WeakKeyDictionary[Peer, FrigateModel | None] = WeakKeyDictionary()
         self._complaints: Recent[bool] = Recent(_REMEMBERED)
         self._default = None

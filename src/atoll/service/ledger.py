@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from time import monotonic
 
-from atoll.errors import ModelError
+from atoll.errors import DeviceError, ModelError
 from atoll.service.errands import Errand
 
 WARM_SECONDS = 10.0  # What a request has used is kept from less urgent ones for this long.
@@ -51,8 +51,7 @@ class Ledger:
         if nbytes > (room := self.capacity - self.fixed):
             raise ModelError(
                 f"{what} needs {nbytes / 1e6:,.1f} MB, and the service has {room / 1e6:,.1f} MB for "
-                f"that; raise `atoll serve --max-memory` from {self._bound / 1e6:g} "
-                f"to {math.ceil((nbytes + self.fixed) / self._share / 1e6)} or more"
+                f"that; {self._remedy(nbytes + self.fixed)}"
             )
 
     def take(self, errand: Errand, nbytes: int) -> Charge:
@@ -61,6 +60,7 @@ class Ledger:
             if not self._waiting and self.used + nbytes <= self.capacity:
                 return self._add(errand, nbytes)
             self._waiting[errand] = nbytes
+        hopeless_at = monotonic() + 2 * WARM_SECONDS
         try:
             while True:
                 with self.lock:
@@ -71,7 +71,9 @@ class Ledger:
                             return self._add(errand, nbytes)
                     elif first:
                         first.wake()
-                errand.wait()
+                    if first is not errand and monotonic() > hopeless_at:
+                        self._check_beside_urgent(errand, nbytes)
+                errand.wait(WARM_SECONDS)
         finally:
             with self.lock:
                 del self._waiting[errand]
@@ -103,6 +105,19 @@ class Ledger:
         for charge in self._charges:
             usage[charge.client] += charge.nbytes
         return usage
+
+    def _check_beside_urgent(self, errand: Errand, nbytes: int) -> None:
+        """A camera never lets go, so what cannot fit beside it would wait for ever."""
+        kept = sum(c.nbytes for c in self._charges if c.level < errand.level or errand in c.errands)
+        if kept + nbytes > self.capacity:
+            raise DeviceError(
+                f"the request needs {nbytes / 1e6:,.1f} MB, which more urgent work does not leave it; "
+                f"{self._remedy(kept + nbytes)}"
+            )
+
+    def _remedy(self, nbytes: int) -> str:
+        needed = math.ceil(nbytes / self._share / 1e6)
+        return f"raise `atoll serve --max-memory` from {self._bound / 1e6:g} to {needed} or more"
 
     def _add(self, errand: Errand, nbytes: int) -> Charge:
         self._charges.add(charge := Charge(errand, nbytes))

@@ -23,6 +23,7 @@ log = logging.getLogger("atoll.service")
 MAX_CONNECTIONS = 512
 MAX_FRAMES = 16  # A message has use for three. Whoever sends a few more is told so, and then hung up on.
 SMALL_BYTES = 4096  # A frame up to this size is part of what any connection costs.
+_PARSED_COPIES = 32  # JSON can take this many times its length as objects.
 _MEDIUM = 1
 
 
@@ -178,8 +179,11 @@ class _Incoming:
         self._charges: list[Charge] = []
 
     def begin(self, level: int, timeout: float | None) -> Errand:
-        self.end()
         self.peer.errand = errand = Errand(self.peer, level, timeout)
+        with self._inbox.lock:
+            for charge in self._charges:  # A long header was charged before its priority was known.
+                charge.errands.clear()
+                charge.join(errand)
         if self.peer.gone:  # Whoever dismissed it may have looked too soon to see this errand.
             raise ConnectionAbortedError
         return errand
@@ -189,7 +193,7 @@ class _Incoming:
         if self.unread > messages.MAX_HEADER_BYTES:
             return b""
         if self.unread > SMALL_BYTES:
-            self._reserve(self.begin(_MEDIUM, None))
+            self._reserve(self.begin(_MEDIUM, None), _PARSED_COPIES * self.unread)
         size, self.unread = self.unread, 0
         return self.peer.wire.take(size, self.peer.pause)
 
@@ -200,7 +204,7 @@ class _Incoming:
         if self.more:
             raise InputError("a request has one frame of JSON, and at most one more")
         if self.unread > SMALL_BYTES:
-            self._reserve(errand)
+            self._reserve(errand, self.unread)
         size, self.unread = self.unread, 0
         return self.peer.wire.read(size, self.peer.pause)
 
@@ -223,6 +227,6 @@ class _Incoming:
             raise ConnectionAbortedError
         self.unread, self.more = frame
 
-    def _reserve(self, errand: Errand) -> None:
-        self._inbox.check("the message", self.unread)
-        self._charges.append(self._inbox.take(errand, self.unread))
+    def _reserve(self, errand: Errand, nbytes: int) -> None:
+        self._inbox.check("the message", nbytes)
+        self._charges.append(self._inbox.take(errand, nbytes))

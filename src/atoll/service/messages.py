@@ -1,7 +1,7 @@
 """What clients and the service send: a frame of JSON, then at most one of bytes. Nothing is ever unpickled.
 
 open:  {"open": [[digest, size], ...], "name": text, "settings": {...}}, for a model and perhaps its twin,
-       then those files if they were asked for. The reply is a `Description`, then the initial state.
+       then those files if they were asked for. The reply is a `NetDescription`, then the initial state.
        The service holds the net for as long as this connection lasts.
 claim: {"claim": [frame, longest, tolerance]}, in nanoseconds. The reply is {"claim": key}, and the claim
        lasts as long as this connection.
@@ -43,7 +43,7 @@ class StepDescription(TypedDict):
     dynamic: bool
 
 
-class Description(TypedDict):
+class NetDescription(TypedDict):
     net: str
     inputs: list[Header]  # The fields of a port.
     outputs: list[Header]

@@ -13,7 +13,7 @@ from atoll.errors import DeviceError, Error, InputError
 from atoll.runtime.request import priority_level
 from atoll.service import messages, nets
 from atoll.service.errands import Errand
-from atoll.service.messages import Description, Header, field
+from atoll.service.messages import Header, NetDescription, field
 from atoll.service.store import ModelStore, Resident, Resources, Upload
 from atoll.version import __version__
 
@@ -106,7 +106,7 @@ def _uploads(files: list[object], body: memoryview | None) -> list[Upload]:
     return uploads
 
 
-def _describe(resident: Resident) -> Description:
+def _describe(resident: Resident) -> NetDescription:
     net = resident.net
     inputs, outputs = (
         [{**port._asdict(), "dtype": port.dtype.str} for port in side] for side in (net.inputs, net.outputs)

@@ -17,7 +17,7 @@ from atoll.errors import DeviceError, InputError
 from atoll.runtime.request import Request
 from atoll.service import messages
 from atoll.service.connection import LOOK_SECONDS, acquire, exchange
-from atoll.service.messages import Description, Header, field
+from atoll.service.messages import Header, NetDescription, field
 from atoll.service.wire import Wire
 
 FIRST_PATIENCE = 2.0  # Seconds to wait for a service that has never answered,
@@ -34,7 +34,7 @@ class ServiceSession:
         # A claim lasts as long as its connection, and so as long as the timing that the net declared.
         self._claims: WeakKeyDictionary[object, tuple[Wire, str]] = WeakKeyDictionary()
 
-    def open(self, settings: Header, level: int, control: Control) -> tuple[Wire, Description, memoryview]:
+    def open(self, settings: Header, level: int, control: Control) -> tuple[Wire, NetDescription, memoryview]:
         """Have the service hold a net while the wire lasts. The files are sent only if it lacks them."""
         files = self._files
         if not files:
@@ -52,25 +52,25 @@ class ServiceSession:
             wire, reply, state = acquire(self.endpoint, messages.encode(header), body, control, patience)
             self._answered = True
             if "missing" not in reply:
-                return wire, cast(Description, reply), state
+                return wire, cast(NetDescription, reply), state
         raise DeviceError("the service did not recognise the model that it was sent")
 
-    def claim(self, request: Request, renew: bool) -> str | None:
-        """The key of the claim for a request's timing, if it has one."""
+    def claim(self, request: Request, lost: str | None) -> str | None:
+        """The key of the claim for a request's timing, if it has one. The service does not know `lost`."""
         if (schedule := request.schedule) is None:
             return None
         held = self._claims.get(schedule)
-        if held is None or renew or held[0].socket.fileno() < 0:  # A forked child makes its own.
+        if held is None or held[1] == lost or held[0].socket.fileno() < 0:  # A forked child makes its own.
             header = messages.encode({"claim": [schedule.frame, schedule.longest, schedule.tolerance]})
             wire, reply, _ = acquire(self.endpoint, header, None, request, RESTART_PATIENCE)
-            self._claims[schedule] = held = wire, field(reply, "claim", str)
-        return held[1]
+            if self._claims.get(schedule, held) is held:  # Else another thread was quicker.
+                self._claims[schedule] = wire, field(reply, "claim", str)
+        return self._claims[schedule][1]
 
     def close(self) -> None:
         self._files = ()
         for wire, _ in list(self._claims.values()):
             wire.hang_up()
-        self._claims.clear()
 
 
 class RemoteNet:
@@ -88,18 +88,20 @@ class RemoteNet:
 
     def run(self, inputs: Sequence[np.ndarray], request: Request) -> list[np.ndarray]:
         """From the inputs and the state, the outputs and the new state, as views of one block of memory."""
-        session, body, missing = self._session, messages.pack(inputs), None
+        session, body, lost = self._session, messages.pack(inputs), None
         while True:
             last = self._reopening
             if last is not None and not last.ended:
                 last.wait(request)
-            claim = session.claim(request, renew=missing == "claim")
+            claim = session.claim(request, lost)
             timeout = None if request.deadline == NEVER else max(0, request.deadline - monotonic_ns()) / 1e9
             header = messages.run_request(self.description["net"], claim, request.level, timeout)
             reply, data = exchange(session.endpoint, header, body, request, RESTART_PATIENCE)
             if not (missing := reply.get("missing")):
                 return messages.unpack(data, zip(field(reply, "shapes", list), self._dtypes, strict=True))
-            if missing == "net":  # The service has restarted, or needed the room.
+            if missing == "claim":
+                lost = claim
+            else:  # The service has restarted, or needed the room.
                 self._reopen(last, request)
 
     def _reopen(self, stale: _Reopening | None, request: Request) -> None:

@@ -26,8 +26,8 @@ from atoll.service.settings import ServiceSettings
 INBOX_SHARE = 0.2  # Requests have memory of their own, or those that wait could leave none to run in.
 IDLE_BYTES = 256_000_000  # Workspaces beyond this are kept only while they are in constant use.
 IDLE_SECONDS = 1.0
-# What compiling takes at its peak, and what a net keeps beside its weights.
-COMPILE_BYTES, COMPILE_COPIES, NET_BYTES = 24_000_000, 4, 500_000
+COMPILE_BYTES, NET_BYTES = 30_000_000, 500_000  # What compiling takes, and a net keeps, beside the weights.
+FILE_COPIES = 3  # Until a file has been read, it is taken to need this many times its size.
 MAX_COMPILES = 2  # Of one client at a time.
 
 Outcome = TypeVar("Outcome")
@@ -141,7 +141,7 @@ class ModelStore:
                 resources.settings.check_size(upload.size)
         sizes = sum(upload.size for upload in uploads)
         what = f"compiling the model {name!r}"
-        self._ledger.check(what, least := COMPILE_BYTES + (1 + COMPILE_COPIES) * sizes)
+        self._ledger.check(what, least := COMPILE_BYTES + FILE_COPIES * sizes)
         known = [self._sources.get(upload.digest) for upload in uploads]
         if any(source is None and upload.data is None for source, upload in zip(known, uploads, strict=True)):
             return None
@@ -156,7 +156,7 @@ class ModelStore:
             sources = [
                 source or Source.of(upload.data) for source, upload in zip(known, uploads, strict=True)
             ]
-            needed = COMPILE_BYTES + sizes + COMPILE_COPIES * sum(map(nets.constant_bytes, sources))
+            needed = COMPILE_BYTES + sizes + sum(map(nets.compiling_bytes, sources))
             if needed > least:
                 self._ledger.check(what, needed)
                 self._ledger.release(charge)  # Two that each waited for more could wait for ever.
@@ -185,6 +185,7 @@ class ModelStore:
         """
         resources, ledger, line = self._resources, self._ledger, (errand.client, errand.level)
         charge = stream = None
+        extras: list[Charge] = []
         try:
             resources.runs.enter(line, errand)
             with ledger.lock:
@@ -203,7 +204,8 @@ class ModelStore:
             count = len(resident.net.inputs)
             if resident.initial:
                 stream.state = dict(zip(resident.initial, inputs[count:], strict=True))
-            results = nets.run_stream(stream, inputs[:count], errand.request)
+            grow = partial(self._grow, errand, resident, extras)
+            results = nets.run_stream(stream, inputs[:count], errand.request, grow)
             if resident.initial:
                 results += stream.state.values()
             if resident.dynamic or resident.net.on_fallback > resident.on_fallback:
@@ -212,6 +214,8 @@ class ModelStore:
         finally:
             with ledger.lock:
                 resident.charge.errands.discard(errand)
+                for extra in extras:
+                    ledger.release(extra)
                 if charge:
                     self._shelve(resident, charge, stream)
                 ledger.changed()
@@ -261,6 +265,12 @@ class ModelStore:
         idle.sort(key=lambda each: (bool(each.holders), -counts[each.charge.client], each.charge.used_at))
         for resident in idle[: max(0, len(self._residents) - count)]:
             self._drop(resident)
+
+    def _grow(self, errand: Errand, resident: Resident, extras: list[Charge], nbytes: int) -> None:
+        if (more := nbytes - sum(extra.nbytes for extra in extras)) > 0:
+            what = f"running the model {resident.name!r} on these inputs"
+            self._ledger.check(what, resident.own_bytes + resident.run_bytes + nbytes)
+            extras.append(self._ledger.take(errand, more))
 
     def _recount(self, resident: Resident, charge: Charge, results: list[np.ndarray]) -> None:
         """Only a run shows how large some outputs are, and what a fallback takes."""
