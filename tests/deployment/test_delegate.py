@@ -7,7 +7,9 @@ import pytest
 
 import atoll
 from atoll.devices.delegate import DelegateDevice, litert
+from atoll.devices.protocol import Options
 from tests import corpus
+from tests.ctrl_c import ROUNDS, interruptions
 from tests.deployment.support import X, answer, output_of, start, steps
 from tests.formats.support import in_litert, noise
 
@@ -94,3 +96,45 @@ def test_it_reaches_litert_while_the_drop_in_has_its_name(model):
         print(*atoll.compile(sys.argv[1], devices=["delegate"]).run(X)[0][0])
     """
     np.testing.assert_allclose(np.array(output_of(start(code, model)).split(), int), answer(model)[0], atol=1)
+
+
+@pytest.mark.parametrize("rounds", ROUNDS)
+def test_ctrl_c_in_a_run_or_a_load(model, rounds):
+    device, graph = DelegateDevice(), atoll.load(model)
+    artifact = device.compile(graph, Options())
+    run = device.load(artifact, Options(), lambda: graph).runner()
+    cases = [(x, run([x])[0].tolist()) for x in (X, -X)]
+
+    def work():
+        for runner in (run, device.load(artifact, Options(), lambda: graph).runner()):
+            for x, right in cases:
+                assert runner([x])[0].tolist() == right
+
+    for _ in interruptions(work, rounds):
+        work()
+
+
+def test_a_child_forked_during_runs_has_an_interpreter_of_its_own():
+    code = """
+        import os, signal, threading
+        from atoll.devices.delegate import DelegateDevice
+        from atoll.devices.protocol import Options
+        b, x = atoll.Builder(), np.ones((64, 256), np.float32)
+        graph = b.build(b.fully_connected(b.input("x", x.shape), np.ones((256, 256), np.float32)))
+        device, options, done = DelegateDevice(), Options(threads=2), threading.Event()
+        program = device.load(device.compile(graph, options), options, lambda: graph)
+        def busy():
+            while not done.is_set():
+                assert (program.run([x])[0] == 256).all()
+        (thread := threading.Thread(target=busy)).start()
+        for _ in range(5):
+            if os.fork() == 0:
+                signal.alarm(20)
+                right = (program.run([2 * x])[0] == 512).all()
+                program.close()
+                sys.exit(0 if right else 1)
+            print(os.wait()[1], flush=True)
+        print(thread.is_alive())
+        done.set()
+    """
+    assert output_of(start(code)).split() == ["0"] * 5 + ["True"]

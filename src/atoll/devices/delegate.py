@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -16,6 +18,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from atoll.devices.protocol import Artifact, Control, Cost, Device, Options, Program, Runner, Timing
+from atoll.devices.shelter import sheltered
 from atoll.errors import DeviceError, ModelError
 
 if TYPE_CHECKING:
@@ -27,6 +30,10 @@ if TYPE_CHECKING:
 @functools.cache
 def litert() -> ModuleType:
     """The real `ai_edge_litert.interpreter`, even while the drop-in has taken that name."""
+    return sheltered(_import_litert)  # An extension module cannot be imported anew after half an import.
+
+
+def _import_litert() -> ModuleType:
     try:
         path = import_module("ai_edge_litert").__path__
         spec = PathFinder.find_spec("ai_edge_litert.interpreter", path)
@@ -95,26 +102,41 @@ class DelegateDevice(Device):
         return Artifact({"origins": origins}, {"model": np.frombuffer(_written(graph), np.uint8)})
 
     def load(self, artifact: Artifact, options: Options, graph: Callable[[], Graph]) -> Program:
-        module, model = litert(), artifact.sections["model"].tobytes()
+        make = functools.partial(self._interpreter, artifact.sections["model"].tobytes(), options.threads)
+        return DelegateProgram(self.name, make, tuple(artifact.description["origins"]))
+
+    def _interpreter(self, model: bytes, threads: int) -> Interpreter:
+        module = litert()
         try:
             delegates = [module.load_delegate(self.library, self.options)] if self.library else []
             interpreter = module.Interpreter(
-                model_content=model, experimental_delegates=delegates, num_threads=options.threads
+                model_content=model, experimental_delegates=delegates, num_threads=threads
             )
             interpreter.allocate_tensors()
         except (OSError, AttributeError, ValueError, RuntimeError) as error:
             raise DeviceError(f"{self.name!r} cannot be used: {error}") from None
-        return DelegateProgram(self.name, interpreter, tuple(artifact.description["origins"]))
+        return interpreter
 
 
 class DelegateProgram(Program):
     """One interpreter, which runs take in turn, since each would hold the model on the accelerator anew."""
 
-    def __init__(self, name: str, interpreter: Interpreter, origins: tuple[int, ...]) -> None:
-        self._name, self._interpreter, self._origins = name, interpreter, origins
+    def __init__(self, name: str, make: Callable[[], Interpreter], origins: tuple[int, ...]) -> None:
+        self._name, self._make, self._origins = name, make, origins
+        self._closed = False
+        self._interpreter = interpreter = make()
         self._inputs = [details["index"] for details in interpreter.get_input_details()]
         self._outputs = [details["index"] for details in interpreter.get_output_details()]
         self._turn = threading.Lock()
+        _programs.add(self)
+
+    def forget_threads(self) -> None:
+        """In a forked child, which makes its own interpreter when it first runs.
+
+        The parent's is never freed there, which would wait for its threads and close its accelerator.
+        """
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._interpreter))
+        self._interpreter, self._turn = None, threading.Lock()
 
     def runner(self) -> Runner:
         return self.run
@@ -128,8 +150,9 @@ class DelegateProgram(Program):
         if control is not None:
             control.check()
         with self._turn:
-            if (interpreter := self._interpreter) is None:
+            if self._closed:
                 raise DeviceError(f"{self._name!r} has been closed")
+            interpreter = self._interpreter = self._interpreter or self._make()
             try:
                 for index, array in zip(self._inputs, inputs, strict=True):
                     interpreter.set_tensor(index, array)
@@ -150,7 +173,18 @@ class DelegateProgram(Program):
 
     def close(self) -> None:
         with self._turn:
-            self._interpreter = None
+            self._closed, self._interpreter = True, None
+
+
+_programs: weakref.WeakSet[DelegateProgram] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for program in _programs:
+        program.forget_threads()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _written(graph: Graph) -> bytes:

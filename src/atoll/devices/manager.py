@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 import atoll
 from atoll.devices import registry
 from atoll.devices.edgetpu import chips, options
-from atoll.devices.edgetpu.chip import Chip
+from atoll.devices.edgetpu.chip import Chip, ChipLease
 from atoll.devices.edgetpu.package import RUNTIME_VERSION
 from atoll.devices.protocol import HOST, Unit
 from atoll.errors import InputError
@@ -49,14 +50,12 @@ def list_devices(kind: str | None = None) -> list[DeviceInfo]:
 class DeviceHandle:
     """One reference to an open device, which closes with its last handle and its last net."""
 
-    def __init__(self, info: DeviceInfo, unit: Unit, release: Callable[[], object] | None) -> None:
-        self.name, self.type, self.path = info
-        self._unit = unit
-        self._release = release and weakref.finalize(self, release)
+    closed = False
 
-    @property
-    def closed(self) -> bool:
-        return bool(self._release and not self._release.alive)
+    def __init__(self, info: DeviceInfo, unit: Unit, lease: object) -> None:
+        """The device is open while anything refers to its `lease`, so Ctrl-C cannot upset a count."""
+        self.name, self.type, self.path = info
+        self._unit, self._lease = unit, lease
 
     @property
     def ready(self) -> bool:
@@ -91,8 +90,8 @@ class DeviceHandle:
         self._unit.realtime = bool(on)
 
     def close(self) -> None:
-        if self._release:
-            self._release()
+        if self._lease:
+            self.closed, self._lease = True, None
 
     def __enter__(self) -> DeviceHandle:
         return self
@@ -116,8 +115,17 @@ class DeviceHandle:
 class EdgeTpuHandle(DeviceHandle):
     _unit: Chip
 
-    def __init__(self, chip: Chip, owning: bool) -> None:
-        super().__init__(DeviceInfo(chip.name, chip.type, chip.path), chip, chip.release if owning else None)
+    def __init__(self, chip: Chip, lease: ChipLease | None) -> None:
+        super().__init__(DeviceInfo(chip.name, chip.type, chip.path), chip, lease)
+
+    def close(self) -> None:
+        super().close()
+        if self.closed:
+            self._unit.settle()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_lease"):  # Ctrl-C may have ended `__init__`.
+            self.close()
 
     @property
     def exclusive(self) -> bool:
@@ -136,9 +144,17 @@ class EdgeTpuHandle(DeviceHandle):
         return self.name + chips.EXCLUSIVE * self.exclusive
 
 
+class _UnitLease:
+    """Shared by the handles on a device that is no Edge TPU."""
+
+    def __init__(self, unit: Unit, under: _UnitLease | None = None) -> None:
+        self.unit, self.under = unit, under
+
+
 _lock = threading.RLock()
-_others: dict[object, tuple[str, Unit]] = {}  # For each handle on a device that is no Edge TPU.
-_HOST_DEFAULTS = (HOST.watchdog, HOST.max_scheduled_work, HOST.realtime)
+_others: dict[str, weakref.ref[_UnitLease]] = {}  # By name.
+_host: weakref.ref[_UnitLease] | None = None  # It lies under the leases of all the host's devices.
+_HOST_DEFAULTS = {name: getattr(HOST, name) for name in ("watchdog", "max_scheduled_work", "realtime")}
 
 
 def _renew_lock() -> None:
@@ -174,7 +190,8 @@ def open_device(
             selector = selector._replace(number=chips.Selector.parse(f":{index}").number)
         if path not in (None, "", "default"):
             selector = selector._replace(path=os.fspath(path or ""))
-        return EdgeTpuHandle(chips.acquire_first(selector, given, exclusive), owning=True)
+        lease = chips.acquire_first(selector, given, exclusive)
+        return EdgeTpuHandle(lease.chip, lease)
     if exclusive or index or path:
         raise InputError(f"{name!r} cannot be opened exclusively, by index or by path; only an Edge TPU can")
     return _open_other(name, given)
@@ -189,27 +206,34 @@ def _open_other(name: str, given: options.GivenOptions) -> DeviceHandle:
     if unknown := sorted(given.keys() - known):
         raise InputError(f"{name!r} has no option {unknown[0]!r}; it has {', '.join(sorted(known))}")
     with _lock:
-        unit = HOST if name in registry.HOST else dict(_others.values()).get(name) or Unit()
+        lease = _others[name]() if name in _others else None
+        if lease is None:
+            lease = _UnitLease(HOST, _host_lease()) if name in registry.HOST else _UnitLease(Unit())
+            _others[name] = weakref.ref(lease)
+        unit = lease.unit
         if "watchdog_timeout_ns" in given:
             unit.watchdog = given["watchdog_timeout_ns"] / 1e9 or None
         if (work := given.get("max_scheduled_work_ns")) is not None:
             unit.max_scheduled_work = None if work < 0 else work / 1e9
-        _others[token := object()] = name, unit
-        return DeviceHandle(DeviceInfo(name, name), unit, lambda: _close_other(token))
+        return DeviceHandle(DeviceInfo(name, name), unit, lease)
 
 
-def _close_other(token: object) -> None:
-    with _lock:
-        if _others.pop(token)[1] is HOST and all(unit is not HOST for _, unit in list(_others.values())):
-            HOST.watchdog, HOST.max_scheduled_work, HOST.realtime = _HOST_DEFAULTS
+def _host_lease() -> _UnitLease:
+    global _host
+    lease = _host() if _host else None
+    if lease is None:
+        lease = _UnitLease(HOST)
+        # The callback restores the defaults without running any bytecode, so Ctrl-C cannot stop it.
+        _host = weakref.ref(lease, partial(next, map(vars(HOST).update, [_HOST_DEFAULTS])))
+    return lease
 
 
 def opened_devices() -> list[DeviceHandle]:
     """The shared devices that handles or nets hold. These handles only watch: they keep nothing open."""
-    others = dict(list(_others.values()))
+    others = {name: lease.unit for name, held in _others.copy().items() if (lease := held())}
     return [
         *(DeviceHandle(DeviceInfo(name, name), unit, None) for name, unit in others.items()),
-        *(EdgeTpuHandle(chip, False) for chip in chips.opened() if not chip.exclusive),
+        *(EdgeTpuHandle(chip, None) for chip in chips.opened() if not chip.exclusive),
     ]
 
 

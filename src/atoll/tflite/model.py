@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
@@ -93,11 +92,14 @@ class SharedModel:
         # LiteRT lets a loop, such as a speech decoder's, run for as long as it needs.
         self.settings = {**settings, "loop_timeout": None} if "WHILE" in self.operators else settings
         self.holder: Stream | None = None
+        self._graph: Graph | None = None
         self._variables: dict[str, np.ndarray] = {}
 
-    @cached_property
+    @property
     def graph(self) -> Graph:
-        return self.source.graph()
+        if self._graph is None:  # `cached_property` has a lock before Python 3.12, which a fork leaves taken.
+            self._graph = self.source.graph()
+        return self._graph
 
     def variables(self) -> dict[str, np.ndarray]:
         """The variables by name, to read or change. One that is absent has its initial value."""

@@ -61,6 +61,8 @@ class Subgraph:
 
     The subgraph is then compiled with that tensor as a further output, and its last run is repeated from the
     inputs and the state that it began with.
+
+    Ctrl-C may end a call anywhere. So `_ready` is cleared before anything changes, and is set last.
     """
 
     def __init__(self, model: SharedModel, number: int) -> None:
@@ -130,10 +132,9 @@ class Subgraph:
                 f"that are -1 in {list(pattern)}"
             )
         if shape != self._shapes[index]:
-            self._shapes[index] = shape
-            self._buffers = self._buffers.copy()
-            self._buffers.pop(index, None)
             self._ready, self._why_not_ready = None, _UNALLOCATED
+            self._buffers = {number: kept for number, kept in self._buffers.items() if number != index}
+            self._shapes[index] = shape
 
     def allocate_tensors(self) -> None:
         """Compile for the inputs' shapes, unless that is done or in the cache."""
@@ -159,9 +160,10 @@ class Subgraph:
         for index in self._inputs:
             if index in self._buffers:  # It was not resized, so it keeps its value.
                 allocation.buffers[index][...] = self._buffers[index]
-        self._kept[shapes] = self._ready = self._latest = allocation
+        self._kept[shapes] = self._latest = allocation
         self._buffers = allocation.buffers
         self.reset_all_variables()
+        self._ready = allocation
 
     def _has_placeholder(self) -> bool:
         """Whether LiteRT would allocate shapes that cannot run, for the client to resize them next.
@@ -249,8 +251,11 @@ class Subgraph:
             return buffer[()]
         # Slices of an array over a memoryview refer to that array, so it lives as long as any of them.
         view = np.asarray(buffer.data)
-        self._views.append(weakref.ref(view, self._views.remove))
-        return view
+        try:
+            self._views.append(weakref.ref(view, self._views.remove))
+            return view
+        finally:
+            del view  # A traceback that kept it would bar every run.
 
     def _find(self, index: int) -> np.ndarray:
         """The value of a tensor that has no buffer."""
@@ -277,20 +282,19 @@ class Subgraph:
             raise ValueError(f"tensor {index} has no value: no operator writes numbers to it")
         watched = [*self._watched, index] if len(self._watched) < MAX_WATCHED else inner
         shapes = tuple(port.shape for port in old.net.inputs)
-        known = set(old.buffers)
-        new = _Allocation(self._compile(shapes, watched), old.buffers, old.last_inputs)
+        new = _Allocation(self._compile(shapes, watched), old.buffers.copy(), old.last_inputs)
         if old.has_run:
             new.stream.state = {k: v for k, v in old.stream.previous_state.items() if k in new.initial}
             for port, result in zip(new.net.outputs, new.stream.run(*old.last_inputs), strict=True):
                 if port.dynamic:
                     new.buffers.setdefault(port.index, result)
-                elif port.index not in known:
+                elif port.index not in old.buffers:
                     new.buffers[port.index][...] = result
             new.has_run = True
-        self._watched, self._kept, self._latest = watched, {shapes: new}, new
-        if self._ready is old:
-            self._ready = new
-        self._buffers.update({number: new.buffers[number] for number in watched if number in new.buffers})
+        found: Buffers = {number: new.buffers[number] for number in watched if number in new.buffers}
+        ready, buffers = (new, new.buffers) if self._ready is old else (None, {**self._buffers, **found})
+        # One call, which Ctrl-C cannot split.
+        vars(self).update(_watched=watched, _kept={shapes: new}, _latest=new, _ready=ready, _buffers=buffers)
 
     def _compile(self, shapes: tuple[Shape, ...], watched: list[int]) -> Net:
         # What equals the default is left out, so that the cache serves the drop-in and the API alike.

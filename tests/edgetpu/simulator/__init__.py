@@ -60,3 +60,4 @@ class Machine:
         assert [broken for coral in self.corals for broken in coral.broken] == []
         assert not any(coral.owned for coral in self.corals)
         eventually(lambda: not self.libusb.contexts)  # A search for chips may be having its last look.
+        assert not self.libusb.transfers

@@ -141,7 +141,7 @@ class Card(Coral):
             ]
             self.require(not clashes, "mappings that overlap")
             self.mappings[address] = host, way, bytearray(size if way == 4 else ctypes.string_at(host, size))
-        elif request == 0x4020DC09:
+        elif request == 0x4020DC09 and fields[3] in self.mappings:  # The module skips pages not in use.
             host, way, held = self.mappings.pop(fields[3])
             self.require((len(held), host) == fields[1:3], "an unmapping of something else")
             if way != 2 and fields[3] >> 63:

@@ -59,6 +59,7 @@ class Libusb:
     def __init__(self, patch):
         self.sticks, self.objects, self.numbers = [], {}, itertools.count(8, 8)
         self.contexts = {}  # Those that are open.
+        self.transfers = set()  # The addresses of those that have not been freed.
         self.changed = threading.Condition()
         self.busy = 0.0  # Seconds spent being a device, which a benchmark takes off.
         usb1.loadLibrary(_Unloaded())
@@ -86,7 +87,7 @@ class Libusb:
         return 0
 
     libusb_ref_device = libusb_unref_device = libusb_free_device_list = _nothing
-    libusb_free_transfer = libusb_get_port_number = libusb_get_device_address = _nothing
+    libusb_get_port_number = libusb_get_device_address = _nothing
 
     def libusb_init_context(self, reference, options, count):
         context = Context(self.sticks)
@@ -173,7 +174,11 @@ class Libusb:
         return 0
 
     def libusb_alloc_transfer(self, packets):
-        return ctypes.pointer(c.libusb_transfer())
+        self.transfers.add(ctypes.addressof(transfer := c.libusb_transfer()))
+        return ctypes.pointer(transfer)
+
+    def libusb_free_transfer(self, pointer):
+        self.transfers.remove(ctypes.addressof(pointer.contents))
 
     def libusb_submit_transfer(self, pointer):
         started = time.perf_counter()

@@ -51,7 +51,8 @@ def set_resized_input(
     scale = min(room / extent for room, extent in zip(input_size(interpreter), size, strict=True))
     width, height = (int(extent * scale) for extent in size)
     image = resize((width, height))
-    canvas = input_tensor(interpreter)
-    canvas[...] = 0
-    canvas[:height, :width] = np.reshape(image, (height, width, canvas.shape[-1]))
+    # No view is given a name, since the traceback of an error or of Ctrl-C would keep it, and bar every run.
+    pixels = np.reshape(image, (height, width, input_details(interpreter, "shape")[-1]))
+    input_tensor(interpreter)[...] = 0
+    input_tensor(interpreter)[:height, :width] = pixels
     return image, (scale, scale)

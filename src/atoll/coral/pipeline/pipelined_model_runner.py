@@ -6,9 +6,12 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
+
+from atoll.devices.shelter import sheltered
 
 if TYPE_CHECKING:
     from atoll.tflite.interpreter import Interpreter
@@ -16,44 +19,69 @@ if TYPE_CHECKING:
 Tensors = dict[str, np.ndarray]
 # Enough for a segment to find its next request waiting, while a full output queue still holds the input up.
 _BETWEEN_SEGMENTS = 2
+_LOOK_SECONDS = 0.1
+
+
+class _Bell:
+    """Wakes one thread. Each also looks for itself now and then, since Ctrl-C may take a ring away."""
+
+    def __init__(self) -> None:
+        self._silent = threading.Lock()
+
+    def ring(self) -> None:
+        with suppress(RuntimeError):
+            self._silent.release()
+
+    def wait(self) -> None:
+        self._silent.acquire(timeout=_LOOK_SECONDS)
 
 
 class _Queue:
-    """A queue that can be closed, and whose bound can change while threads wait on it."""
+    """A queue that can be closed, and whose bound can change while threads wait on it.
 
-    def __init__(self, bound: float) -> None:
+    `threading.Condition` is written in Python, so Ctrl-C could leave its lock taken.
+    """
+
+    def __init__(self, bound: float, owner: object) -> None:
         self._items: deque[Tensors | Exception] = deque()
         self._bound = bound
-        self._closed = False
-        self._changed = threading.Condition()
+        self._endings: list[object] = []
+        self._owner = weakref.ref(owner, self._endings.append)  # It closes when its owner is dropped.
+        self._lock, self._room, self._news = threading.Lock(), _Bell(), _Bell()
 
     def set_bound(self, bound: float) -> None:
         if bound < 1:
             raise ValueError(f"a queue's size must be at least 1, not {bound}")
-        with self._changed:
-            self._bound = bound
-            self._changed.notify_all()
+        self._bound = bound
+        self._ring()
 
     def put(self, item: Tensors | Exception) -> bool:
         """Wait for room and add an item, unless the queue is closed."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or len(self._items) < self._bound)
-            if not self._closed:
-                self._items.append(item)
-                self._changed.notify_all()
-            return not self._closed
+        while True:
+            with self._lock:
+                if self._endings or len(self._items) < self._bound:
+                    if accepted := not self._endings:
+                        self._items.append(item)
+                    self._ring()
+                    return accepted
+            self._room.wait()
 
     def get(self) -> Tensors | Exception | None:
         """The oldest item, or None once the queue is closed and empty."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._items)
-            self._changed.notify_all()
-            return self._items.popleft() if self._items else None
+        while True:
+            with self._lock:
+                if self._endings or self._items:
+                    self._ring()  # First, so that little lies between taking an item and returning it.
+                    return self._items.popleft() if self._items else None
+            self._news.wait()
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
+        self._endings.append(None)
+        self._ring()
+
+    def _ring(self) -> None:
+        self._room.ring()
+        self._news.ring()
 
 
 def _run_segment(interpreter: Interpreter, source: _Queue, sink: _Queue) -> None:
@@ -72,11 +100,6 @@ def _run_segment(interpreter: Interpreter, source: _Queue, sink: _Queue) -> None
     sink.close()
 
 
-def _close_all(queues: Sequence[_Queue]) -> None:
-    for queue in queues:
-        queue.close()
-
-
 class PipelinedModelRunner:
     """A pipeline of allocated interpreters. Each takes its inputs, by name, from those before it."""
 
@@ -93,10 +116,11 @@ class PipelinedModelRunner:
             known.update(details["name"] for details in interpreter.get_output_details())
 
         bounds = [np.inf, *[_BETWEEN_SEGMENTS] * (len(interpreters) - 1), np.inf]
-        self._queues = [_Queue(bound) for bound in bounds]
+        self._queues = [_Queue(bound, self) for bound in bounds]
         for segment in zip(interpreters, self._queues, self._queues[1:], strict=False):
-            threading.Thread(target=_run_segment, args=segment, name="atoll-pipeline", daemon=True).start()
-        weakref.finalize(self, _close_all, self._queues)
+            sheltered(
+                threading.Thread(target=_run_segment, args=segment, name="atoll-pipeline", daemon=True).start
+            )
 
     def interpreters(self) -> Sequence[Interpreter]:
         return self._interpreters

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -56,9 +57,9 @@ def run_inference(interpreter: Interpreter, input_data: Any) -> None:
     elif hasattr(input_data, "extract_dup"):
         input_data = input_data.extract_dup(0, input_data.get_size())
     given = np.frombuffer(input_data, np.uint8)
-    room = interpreter.tensor(interpreter.get_input_details()[0]["index"])().reshape(-1).view(np.uint8)
-    if given.size < room.size:  # Video buffers are often padded at the end.
-        raise ValueError(f"the input holds {given.size} bytes, but the model needs {room.size}")
-    room[:] = given[: room.size]
-    del room
+    details = interpreter.get_input_details()[0]
+    size = math.prod(details["shape"].tolist()) * np.dtype(details["dtype"]).itemsize
+    if given.size < size:  # Video buffers are often padded at the end.
+        raise ValueError(f"the input holds {given.size} bytes, but the model needs {size}")
+    interpreter.set_tensor(details["index"], given[:size].view(details["dtype"]).reshape(details["shape"]))
     interpreter.invoke()

@@ -11,9 +11,10 @@ import weakref
 from typing import NamedTuple
 
 from atoll.devices.edgetpu import options, pcie
-from atoll.devices.edgetpu.chip import Chip
+from atoll.devices.edgetpu.chip import Chip, ChipLease
 from atoll.devices.edgetpu.transport import BusyError, Found
 from atoll.devices.edgetpu.usb import link
+from atoll.devices.shelter import sheltered
 from atoll.errors import DeviceError, InputError
 
 EXCLUSIVE = ":exclusive"  # Ends the name that an exclusive handle gives to the nets compiled for it.
@@ -61,10 +62,13 @@ class Selector(NamedTuple):
 def find(bus: str = "") -> list[Found]:
     """PCIe cards, then USB sticks. A system without libusb has no sticks."""
     found = pcie.find() if bus != "usb" else []
-    if bus != "pci":
-        with _listing, contextlib.suppress(DeviceError):
-            found += [] if _exiting else link.find()
-    return found
+    return found if bus == "pci" else found + sheltered(_find_sticks)
+
+
+def _find_sticks() -> list[Found]:
+    with _listing, contextlib.suppress(DeviceError):
+        return [] if _exiting else link.find()
+    return []
 
 
 def opened() -> list[Chip]:
@@ -82,27 +86,35 @@ def acquire(
     exclusive: bool = False,
     descriptors: bool = False,
     invited: bool = False,
-) -> Chip:
-    """Open a chip or share it, for the caller to release. If it is opened now, `descriptors` is a default."""
+) -> ChipLease:
+    """Open a chip or share it. If it is opened now, `descriptors` is a default."""
+    return sheltered(lambda: _acquire(found, given, exclusive, descriptors, invited))
+
+
+def _acquire(
+    found: Found, given: options.GivenOptions, exclusive: bool, descriptors: bool, invited: bool
+) -> ChipLease:
     with _lock:
         if chip := _chips.get(found.path):
-            if _live(found.path) and not invited:
+            if not chip.closing and not invited:
                 _check_shareable(chip, given, exclusive)
-            if chip.hold():
-                return chip
+            if not chip.closing and (lease := chip.lease()):
+                return lease
             chip.close()  # Waits until it is free.
         if _exiting:
             raise DeviceError("the process is exiting")
         wanted = {"descriptor_mode": True, **given} if descriptors else given
+        lease = ChipLease()
         try:
-            chip = _chips[found.path] = Chip(found, options.complete(wanted, found.type), exclusive)
+            lease.chip = _chips[found.path] = Chip(
+                found, options.complete(wanted, found.type), exclusive, lease
+            )
         except DeviceError as error:
             raise type(error)(f"cannot open the Edge TPU at {found.path}: {error}") from None
-        chip.hold()
-        return chip
+        return lease
 
 
-def acquire_first(selector: Selector, given: options.GivenOptions, exclusive: bool) -> Chip:
+def acquire_first(selector: Selector, given: options.GivenOptions, exclusive: bool) -> ChipLease:
     """One that is open already if it can be shared, or else the first that opens."""
     failures = []
     for found in sorted(selector.select(), key=lambda found: not _live(found.path)):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from atoll.devices.edgetpu import chips, firmware, pcie
 from atoll.devices.edgetpu.transport import BusyError, ForbiddenError, Found
 from atoll.devices.edgetpu.usb import link
+from atoll.devices.shelter import sheltered
 from atoll.errors import DeviceError
 
 PCI_DEVICES = "/sys/bus/pci/devices"
@@ -31,7 +32,7 @@ def examine(found: Found) -> Diagnosis:
     if held := [chip for chip in chips.opened() if chip.path == found.path]:
         return Diagnosis("open" if held[0].ready else "recovering", advice)
     try:
-        _claim_briefly(found)
+        sheltered(lambda: _claim_briefly(found))
     except BusyError as error:
         return Diagnosis(
             "busy", [_sentence(error), "Stop that process, or share the device with `atoll serve`.", *advice]
@@ -72,7 +73,7 @@ def survey(found: list[Found]) -> list[str]:
     """What is wrong with the buses themselves, and so may hide a device."""
     advice = []
     try:
-        link.find()
+        sheltered(link.find)
     except DeviceError as error:
         advice.append(_sentence(error))
     cards = [folder.name for folder in sorted(Path(PCI_DEVICES).glob("*")) if _is_edge_tpu(folder)]

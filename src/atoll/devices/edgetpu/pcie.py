@@ -136,6 +136,8 @@ class PcieTransport(Transport):
         self.gated = on
 
     def _map(self, size: int, host: int, address: int, way: int) -> None:
+        # Noted first and struck off last, since the kernel lets pages be unmapped that are not mapped.
+        self.mapped.append((size, host, address))
         if self.has_flags:
             try:
                 self._ioctl(MAP_BUFFER_FLAGS, 0, size, host, address, way)
@@ -143,11 +145,11 @@ class PcieTransport(Transport):
                 self.has_flags = False
         if not self.has_flags:
             self._ioctl(MAP_BUFFER, 0, size, host, address)
-        self.mapped.append((size, host, address))
 
     def _unmap(self, keep: int = 0) -> None:
         while len(self.mapped) > keep:
-            self._ioctl(UNMAP_BUFFER, 0, *self.mapped.pop(keep))
+            self._ioctl(UNMAP_BUFFER, 0, *self.mapped[keep])
+            del self.mapped[keep]
 
     def _keep(self, descriptor: int) -> int:
         self.resources.callback(os.close, descriptor)

@@ -57,21 +57,25 @@ class Found(NamedTuple):
     speed: str = ""  # Of a USB link.
 
 
-def attempts(seconds: float) -> Iterator[None]:
+def attempts(seconds: float, longest: float = 0.05) -> Iterator[None]:
     """Yield at once, and then after ever longer pauses that come to `seconds` in all."""
     pause = 1e-4
     while seconds > 0:
         yield
         time.sleep(pause)
-        seconds, pause = seconds - pause, min(2 * pause, 0.05)
+        seconds, pause = seconds - pause, min(2 * pause, longest)
     yield
 
 
 class Transport:
-    """One chip on one bus, for one thread at a time. Failures are raised as `DeviceError`."""
+    """One chip on one bus, for one thread at a time. Failures are raised as `DeviceError`.
+
+    Signals never interrupt `open` and `close`. They may end `play` and `wait` anywhere, and `close` follows.
+    """
 
     image: ClassVar[type[LinkedImage]]
     bandwidth: float  # Bytes a second to reckon with, until a run has been measured.
+    follows_chip = True  # Whether it can play executables whose hints are incomplete.
 
     def __init__(self, path: str, options: EdgeTpuOptions) -> None:
         self.path, self.options = path, options
@@ -88,9 +92,9 @@ class Transport:
         """In a forked child: let go without disturbing the parent, which still drives the chip."""
         raise NotImplementedError
 
-    def follow_chip(self) -> bool:
-        """Get ready for executables whose hints are incomplete. True if the chip had to be restarted."""
-        return False
+    def follow_chip(self) -> None:
+        """While it is closed: turn `follows_chip` on."""
+        raise NotImplementedError
 
     def play(self, image: LinkedImage) -> Iterator[None]:
         """Run an executable, yielding whenever nothing can be done before a `wait`."""

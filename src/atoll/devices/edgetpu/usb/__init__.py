@@ -1,1 +1,1 @@
-"""The USB transport, from the bottom up: `link`, `boot`, `power` and `streams`."""
+"""The USB transport, from the bottom up: `context`, `transfers`, `link`, `boot`, `power` and `streams`."""

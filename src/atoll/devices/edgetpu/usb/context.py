@@ -73,7 +73,7 @@ class UsbContext:
             _contexts.add(self)
 
     def own(self, thing: T) -> T:
-        """Note a device, handle or transfer that lives on. Make it and note it `between_forks`."""
+        """Note a device or handle that lives on. Make it and note it `between_forks`."""
         self._owned.append(thing)
         return thing
 
@@ -84,7 +84,7 @@ class UsbContext:
                 _contexts.discard(self)
 
     def disown(self) -> None:
-        """Keep usb1 from cancelling the parent's transfers, through the descriptor that a child shares.
+        """Keep usb1 from closing the parent's devices, under locks and descriptors that a child shares.
 
         It has no call for this, but each of its objects holds the finalizer that would do so.
         """

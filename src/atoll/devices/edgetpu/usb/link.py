@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 from atoll.devices.edgetpu.transport import BusyError, ForbiddenError, Found
 from atoll.devices.edgetpu.usb.context import UsbContext, between_forks, import_usb1
+from atoll.devices.edgetpu.usb.transfers import UsbTransfers
 from atoll.errors import DeviceError
 
 if TYPE_CHECKING:
-    from usb1 import USBDevice, USBDeviceHandle, USBTransfer
+    from usb1 import USBDevice, USBDeviceHandle
 
 T = TypeVar("T")
 
@@ -58,6 +59,7 @@ class UsbLink:
         self.found = Found("usb", path)
         self.context: UsbContext | None = None
         self.handle: USBDeviceHandle = None
+        self.transfers: UsbTransfers | None = None
         self.interface = self.block = 0  # The one that is claimed, and the boot loader's transfer size.
         self.claimed = False
 
@@ -103,6 +105,11 @@ class UsbLink:
         if reset:
             with contextlib.suppress(self.usb1.USBError):  # It fails if the stick comes back with other ids.
                 handle.resetDevice()
+        if self.transfers is not None:
+            with between_forks():
+                handle.close()
+                self.transfers.free()
+            self.transfers = None
         if self.context is not None:
             self.context.close()
             self.context = None
@@ -110,15 +117,11 @@ class UsbLink:
     def close(self) -> None:
         self.detach()
 
-    def transfer(self) -> USBTransfer:
-        """A new one, which lasts until the stick is detached."""
+    def stream(self) -> UsbTransfers:
+        """Asynchronous transfers, which last until the stick is detached."""
         assert self.context is not None
-        with between_forks():
-            return self.context.own(self.handle.getTransfer())
-
-    def handle_events(self, seconds: float) -> None:
-        assert self.context is not None
-        self.context.libusb.handleEventsTimeout(seconds)
+        self.transfers = UsbTransfers(self.context, self.handle)
+        return self.transfers
 
     def get(self, kind: int, request: int, value: int, index: int, length: int) -> bytes:
         return bytes(self._retry(self.handle.controlRead, kind, request, value, index, length, TIMEOUT_MS))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import bisect
 import contextlib
 import struct
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from atoll.devices.edgetpu.image import LinkedImage
 from atoll.devices.edgetpu.options import EdgeTpuOptions
@@ -16,10 +16,8 @@ from atoll.devices.edgetpu.transport import log
 from atoll.devices.edgetpu.usb import boot
 from atoll.devices.edgetpu.usb.link import UsbLink
 from atoll.devices.edgetpu.usb.power import Registers
+from atoll.devices.edgetpu.usb.transfers import BULK, INTERRUPT, UsbTransfer
 from atoll.errors import DeviceError
-
-if TYPE_CHECKING:
-    from usb1 import USBTransfer
 
 MESSAGES, DATA, EVENTS, REPORTS = 0x01, 0x81, 0x82, 0x83
 TAGS = {CHUNK: 0, INPUT: 1, SCRATCH: 1, PARAMETERS: 2}  # Of messages.
@@ -93,7 +91,7 @@ class UsbTransport(Registers):
 
     def __init__(self, path: str, options: EdgeTpuOptions) -> None:
         super().__init__(path, options)
-        self.descriptors = options.descriptor_mode
+        self.follows_chip = options.descriptor_mode
         self.queued = options.enable_queued_bulk_in_requests
         self.capacity = options.bulk_in_queue_capacity if self.queued else 1
         self.resources = contextlib.ExitStack()
@@ -101,10 +99,6 @@ class UsbTransport(Registers):
         self._forget()
 
     def _forget(self) -> None:
-        self.ended: deque[USBTransfer] = deque()
-        self.in_flight: dict[USBTransfer, tuple[int, int]] = {}  # Each transfer's endpoint and length.
-        # By endpoint, with their lengths.
-        self.spare: defaultdict[int, list[tuple[USBTransfer, int]]] = defaultdict(list)
         self.writes = self.reads = self.asked = 0  # In flight; `asked` is the reads' bytes.
         self.received = bytearray()
         self.events: deque[tuple[int, int, int]] = deque()  # Address, size and tag.
@@ -128,9 +122,15 @@ class UsbTransport(Registers):
         self.packet = min(self.chunk, {"full": 64, "high": 512}.get(speed, 1024))
         # Chunks of 256 bytes are short packets, each of which ends a read.
         self.longest = 256 if self.chunk == 256 else LONGEST_QUEUED if self.queued else LONGEST
-        self.start(self.descriptors, self.chunk)
+        self.start(self.follows_chip, self.chunk)
+        self.transfers = link.stream()
         self.started = True
+        self._post = self.transfers.post
         try:
+            self.transfers.reserve(MESSAGES, BULK, WRITES_IN_FLIGHT)
+            self.transfers.reserve(DATA, BULK, self.capacity)
+            self.transfers.reserve(EVENTS, BULK, 1)
+            self.transfers.reserve(REPORTS, INTERRUPT, 1)
             self._post(EVENTS, EVENT.size)
             self._post(REPORTS, 4)
             self._ask(int(self.queued))
@@ -140,20 +140,11 @@ class UsbTransport(Registers):
     def close(self, failed: bool) -> None:
         started, self.started = self.started, False
         with self.resources:
-            self._cancel()
-            if started and not failed:
-                self.stop()
-
-    def _cancel(self) -> None:
-        for transfer in self.in_flight:
-            with contextlib.suppress(self.link.usb1.USBError):
-                transfer.cancel()
-        for _ in range(200):
-            if len(self.ended) >= len(self.in_flight):
-                break
-            with contextlib.suppress(self.link.usb1.USBError):
-                self.link.handle_events(0.01)
-        self._forget()
+            self._forget()
+            if started:
+                self.transfers.cancel()
+                if not failed:
+                    self.stop()
 
     def _drain(self) -> None:
         for endpoint in (DATA, EVENTS):
@@ -164,25 +155,10 @@ class UsbTransport(Registers):
     def abandon(self) -> None:
         """A child disowns each of libusb's contexts by itself."""
 
-    def follow_chip(self) -> bool:
-        if self.descriptors:
-            return False
+    def follow_chip(self) -> None:
         # Nobody has shown that the mode can change while the core runs, so it is started afresh.
         log.info("restarting %s in descriptor mode, for a model with incomplete hints", self.path)
-        self.descriptors = True
-        self.close(failed=False)
-        self.open()
-        return True
-
-    def _post(self, endpoint: int, data: memoryview | int) -> None:
-        """Start a transfer of a buffer, or of so many bytes. It has no time limit: the run as a whole has."""
-        size, spare = data if isinstance(data, int) else len(data), self.spare[endpoint]
-        transfer, before = spare.pop() if spare else (self.link.transfer(), None)
-        if endpoint == MESSAGES or size != before:  # Setting a transfer up costs as much as all the rest.
-            setup = transfer.setInterrupt if endpoint == REPORTS else transfer.setBulk
-            setup(endpoint, data, callback=self.ended.append)
-        transfer.submit()
-        self.in_flight[transfer] = endpoint, size
+        self.follows_chip = True
 
     def _ask(self, missing: int) -> None:
         """Post reads for the bytes to come. One that reached a whole packet past them might never end."""
@@ -193,12 +169,12 @@ class UsbTransport(Registers):
             self.asked += size
 
     def wait(self, seconds: float) -> None:
-        usb1, ended = self.link.usb1, self.ended
+        usb1, ended = self.link.usb1, self.transfers.ended
         try:
             if not ended:
-                self.link.handle_events(seconds)
+                self.transfers.wait(seconds)
             for _ in range(len(ended)):
-                self._collect(ended.popleft())
+                self._collect(self.transfers.take())
             if self.queued and not self.reads:  # As in Google's driver, a read is always posted.
                 self._ask(1)
         except usb1.USBErrorInterrupted:
@@ -206,10 +182,9 @@ class UsbTransport(Registers):
         except usb1.USBError as error:
             raise self.link.explain(error) from None
 
-    def _collect(self, transfer: USBTransfer) -> None:
-        endpoint, asked = self.in_flight.pop(transfer)
-        status, length = transfer.getStatus(), transfer.getActualLength()
-        self.spare[endpoint].append((transfer, asked))
+    def _collect(self, transfer: UsbTransfer) -> None:
+        endpoint, asked = transfer.endpoint, len(transfer.data)
+        status, length = transfer.fields.status, transfer.fields.actual_length
         if status == NO_DEVICE:
             raise DeviceError("it was unplugged")
         if endpoint == MESSAGES and status == COMPLETED and length == asked:
@@ -217,16 +192,16 @@ class UsbTransport(Registers):
         elif endpoint == DATA and status in (COMPLETED, TIMED_OUT):
             self.reads -= 1
             self.asked -= asked
-            self.received += memoryview(transfer.getBuffer())[:length]
+            self.received += transfer.data[:length]
         elif endpoint == EVENTS and (status, length) in ((COMPLETED, EVENT.size), (TIMED_OUT, 0)):
             if length:
-                address, size, tag = EVENT.unpack_from(transfer.getBuffer())
+                address, size, tag = EVENT.unpack_from(transfer.data)
                 if 0 < tag & 15 <= FINISHED:  # The others are interrupts that need no answer.
                     self.events.append((address, size, tag & 15))
             self._post(EVENTS, asked)
         elif endpoint == REPORTS:
             if (status, length) == (COMPLETED, asked):
-                self.answer(int.from_bytes(transfer.getBuffer()[:length], "little"))
+                self.answer(int.from_bytes(transfer.data[:length], "little"))
             self._post(REPORTS, asked)
         else:
             raise DeviceError(
@@ -278,7 +253,7 @@ class UsbTransport(Registers):
         executable = image.executable
         done = (
             [hint for hint in executable.hints if hint and hint.size and hint.buffer.kind != CHUNK]
-            if self.descriptors
+            if self.follows_chip
             else []
         )
         unmatched = deque(done)
