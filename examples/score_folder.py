@@ -20,7 +20,7 @@ from PIL import Image, ImageOps
 
 import atoll
 from atoll.tasks import pixels
-from atoll.tasks.description import Description
+from atoll.tasks.description import ModelDescription
 
 IMAGE_TYPES = ["bmp", "jpeg", "jpg", "png", "webp"]
 
@@ -60,7 +60,7 @@ def pixel_table(path, net, ends):
     if ends and port.dtype != np.uint8:
         std = 255 / (ends[1] - ends[0])
         return pixels.PixelTable(port, layout, pixels.Scaling((-ends[0] * std,), (std,)))
-    told = pixels.preparation(Description(atoll.load(path), net.inputs, net.outputs), layout)
+    told = pixels.preparation(ModelDescription(atoll.load(path), net.inputs, net.outputs), layout)
     if told is None and port.dtype != np.uint8:
         sys.exit("the model does not say which values it expects; give --range -1 1, 0 1 or 0 255")
     return pixels.PixelTable(port, layout, told and told.scaling)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from atoll import InputError
-from atoll.tasks.recordings import Recording
+from atoll.tasks.recordings import SoundFile
 
 RATE = 8000
 KINDS = {
@@ -67,7 +67,7 @@ def read(tmp_path):
             path.write_bytes(data)
         try:
             with path.open("rb") as file:
-                for block in Recording(file, RATE):
+                for block in SoundFile(file, RATE):
                     blocks.append(block)
         except InputError as error:
             return np.concatenate(blocks), str(error)
@@ -109,6 +109,14 @@ def test_each_kind_is_read_whole(read, kind):
 def test_a_file_that_was_written_to_a_pipe_has_no_length(read, kind, through_pipe):
     samples, error = read(encoded(kind, piped=True), through_pipe)
     assert (error, pitches(samples)) == (None, [440] * 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", KINDS)
+@pytest.mark.parametrize("second", KINDS)
+def test_any_two_kinds_joined_are_read_whole_or_refused(read, first, second):
+    samples, error = read(encoded(first, 1, 16000) + encoded(second, 2, 16000, pitch=880))
+    assert stopped(samples, error) > 0.5 if error else pitches(samples) == [440, 880, 880]
 
 
 @pytest.mark.parametrize("kind", JOINABLE)
@@ -179,7 +187,7 @@ def test_length_costs_no_memory(tmp_path):
     (path := tmp_path / "a.wav").write_bytes(encoded("wav", 1) * 100)
     tracemalloc.start()
     with path.open("rb") as file:
-        assert sum(map(len, Recording(file, RATE))) == 100 * RATE
+        assert sum(map(len, SoundFile(file, RATE))) == 100 * RATE
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2e6

@@ -13,7 +13,7 @@ from atoll.compiler.source import Source
 from atoll.errors import InputError, ModelError
 from atoll.formats.tflite.metadata import Metadata, read
 from atoll.graph import Graph
-from atoll.tasks.description import Description
+from atoll.tasks.description import ModelDescription
 
 if TYPE_CHECKING:
     from atoll.cli.options import DeviceKeywords, ViewKeywords
@@ -48,8 +48,8 @@ class OpenedModel:
         return read_graph(self.path)
 
     @cached_property
-    def description(self) -> Description:
-        description = Description(self.graph, self.net.inputs, self.net.outputs, self._signature)
+    def description(self) -> ModelDescription:
+        description = ModelDescription(self.graph, self.net.inputs, self.net.outputs, self._signature)
         if description.fault:
             _warn(description.fault)
         return description

@@ -20,7 +20,7 @@ from atoll.service.messages import Header, field
 from atoll.service.recent import Recent
 from atoll.service.store import ModelStore, Resident, Resources, Upload
 from atoll.tasks import boxes, heads, pixels
-from atoll.tasks.description import Description
+from atoll.tasks.description import ModelDescription
 
 log = logging.getLogger("atoll.service")
 
@@ -54,7 +54,7 @@ class FrigateModel:
         run(np.zeros(shape, net.inputs[0].dtype))
         if not (sources := resident.sources):
             raise DeviceError(_DROPPED)
-        model = Description(sources[0].graph(), net.inputs, net.outputs)
+        model = ModelDescription(sources[0].graph(), net.inputs, net.outputs)
         self._head = _head(model, run, layout, defaults)
         told = _preparation(model, layout, self._head, defaults)
         self._table = told and pixels.PixelTable(net.inputs[0], layout, told.scaling)
@@ -97,7 +97,7 @@ class FrigateModel:
 
 
 def _head(
-    model: Description, run: heads.RunImage, layout: pixels.ImageLayout, defaults: FrigateDefaults
+    model: ModelDescription, run: heads.RunImage, layout: pixels.ImageLayout, defaults: FrigateDefaults
 ) -> heads.Head | None:
     """The model comes first, then the service's options, then what Frigate means by `yolo-generic`."""
     try:
@@ -108,7 +108,7 @@ def _head(
 
 
 def _preparation(
-    model: Description, layout: pixels.ImageLayout, head: heads.Head | None, defaults: FrigateDefaults
+    model: ModelDescription, layout: pixels.ImageLayout, head: heads.Head | None, defaults: FrigateDefaults
 ) -> pixels.Preparation | None:
     """The model comes first, then the service's options, then what Frigate's own detectors are given."""
     if told := pixels.preparation(model, layout, yolo=bool(head and head.unit_pixels)):

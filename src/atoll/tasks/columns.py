@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from atoll.graph import Node, Tensor
-from atoll.tasks.description import PASSIVE, Description
+from atoll.tasks.description import PASSIVE, ModelDescription
 from atoll.tasks.grids import Size, cell_centres
 
 Makers = Sequence[Node | None]  # For each column.
@@ -20,7 +20,7 @@ _SCORERS = ("LOGISTIC", "SOFTMAX")
 _LAYERS = ("CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL")
 
 
-def makers(model: Description, tensor: Tensor, width: int) -> Makers:
+def makers(model: ModelDescription, tensor: Tensor, width: int) -> Makers:
     """The node that computes each of a table's columns, past those that only move or scale values."""
     known: dict[tuple[Tensor, int], Makers] = {}
 
@@ -59,7 +59,7 @@ def makers(model: Description, tensor: Tensor, width: int) -> Makers:
     return trace(tensor, width, 0)
 
 
-def box_form_by_nodes(model: Description, columns: Makers) -> str | None:
+def box_form_by_nodes(model: ModelDescription, columns: Makers) -> str | None:
     """Whether boxes are "corners" or "centres", or "undecoded" if no grid is added to a layer's outputs."""
     first, third = columns[0], columns[2]
     if first is None or third is None:
@@ -107,7 +107,8 @@ def first_keypoint(table: np.ndarray, size: Size) -> int | None:
     cells = _cell_positions(size, len(table))
     if cells is None or table.shape[1] < 7:
         return None
-    values, cells = table[:, 5:] - table[:, 5:].mean(axis=0), cells - cells.mean(axis=0)
+    step = len(table) // 256 | 1  # Odd, so that the rows fall all over a grid of even width.
+    values, cells = (each[::step] - each[::step].mean(axis=0) for each in (table[:, 5:], cells))
     following = cells.T @ values > 0.8 * np.outer(
         np.linalg.norm(cells, axis=0), np.linalg.norm(values, axis=0)
     )
@@ -126,7 +127,7 @@ def _cell_positions(size: Size, count: int) -> np.ndarray | None:
     return None if cells is None else (cells[1::-1] * cells[2]).T / size[::-1]
 
 
-def _computed(model: Description, node: Node) -> list[Tensor]:
+def _computed(model: ModelDescription, node: Node) -> list[Tensor]:
     return [tensor for tensor in node.operands if model.constant(tensor) is None]
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 PASSIVE = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "QUANTIZE", "DEQUANTIZE", "CAST"})
 
 
-class Description:
+class ModelDescription:
     """`graph` is the whole model, and the ports are those of the net that was compiled from it."""
 
     def __init__(

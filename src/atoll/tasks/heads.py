@@ -11,7 +11,7 @@ import numpy as np
 
 from atoll.errors import InputError, ModelError
 from atoll.tasks import columns
-from atoll.tasks.description import Description
+from atoll.tasks.description import ModelDescription
 from atoll.tasks.grids import Size, anchors_per_cell
 
 Shape = tuple[int, ...]
@@ -53,7 +53,7 @@ class HeadHints(NamedTuple):
     usual: bool = False  # A table holds centres and sizes, unless the model shows otherwise.
 
 
-def model_head(model: Description, run: RunImage, size: Size, hints: HeadHints) -> Head | None:
+def model_head(model: ModelDescription, run: RunImage, size: Size, hints: HeadHints) -> Head | None:
     """A model's head, or None if it is no detector. The model may be run once, on a blank image."""
 
     @cache
@@ -71,7 +71,7 @@ def recognise(
     size: Size,
     hints: HeadHints,
     sample: Callable[[], Sequence[np.ndarray]],
-    model: Description | None = None,
+    model: ModelDescription | None = None,
 ) -> Head | None:
     """`sample` gives the real outputs for some image, and is called only if all else leaves a doubt."""
     if hints.kind not in (None, *TABLES):
@@ -96,7 +96,8 @@ def recognise(
     selected = shape[1] == _SELECTED_ROWS and shape[2] - 6 in (masks, _COCO_KEYPOINT_COLUMNS)
     if not (dense or selected or expected) or max(shape) <= 4:
         return None
-    return _Table(shape, place, size, hints, sample, model).head(classes, masks, selects)
+    with np.errstate(all="ignore"):  # A sample may hold infinities.
+        return _Table(shape, place, size, hints, sample, model).head(classes, masks, selects)
 
 
 def ssd_places(shapes: Sequence[Shape]) -> list[int] | None:
@@ -109,7 +110,7 @@ def ssd_places(shapes: Sequence[Shape]) -> list[int] | None:
     return places if fits else None
 
 
-def ssd_classes(model: Description) -> int | None:
+def ssd_classes(model: ModelDescription) -> int | None:
     """How many classes an SSD's post-processing operator tells apart, if the model ends in that."""
     from flatbuffers import flexbuffers
 
@@ -170,7 +171,7 @@ class _Table:
         size: Size,
         hints: HeadHints,
         sample: Callable[[], Sequence[np.ndarray]],
-        model: Description | None,
+        model: ModelDescription | None,
     ) -> None:
         self._shape, self._place, self._size, self._hints = shape, place, size, hints
         self._sample, self._model, self._export = sample, model, model.export if model else {}
@@ -256,7 +257,7 @@ class _Table:
         if keypoint := columns.first_keypoint(table, self._size):
             return keypoint - first
         scores = table[:, first : first + room]
-        if room == 1 + _COCO_KEYPOINT_COLUMNS or (scores < -0.1).any() or (scores > 1.1).any():
+        if room == 1 + _COCO_KEYPOINT_COLUMNS or scores.min(initial=0) < -0.1 or scores.max(initial=0) > 1.1:
             raise UnknownHeadError(
                 f"cannot tell whether the last columns of the output {list(self._shape)} are classes, or "
                 "keypoints or mask weights; say how many classes the model has with --classes "
@@ -272,7 +273,7 @@ class _Table:
 
     def _table(self) -> np.ndarray:
         if self._values is None:
-            values = np.nan_to_num(self._sample()[self._place][0], posinf=0, neginf=0)
+            values = self._sample()[self._place][0]
             self._values = values.T if self._transposed else values
         return self._values
 

@@ -78,7 +78,7 @@ def _table(lines: list[str], source: str, named_so: bool) -> dict[int, str] | No
     if lines[0].lower().startswith("sep="):  # Excel's.
         lines = ["", *lines[1:]]
     delimiter = max(_DELIMITERS, key=lambda mark: sum(mark in line for line in lines))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [(reader.line_num, [" ".join(cell.split()) for cell in cells]) for cells in reader]
     except csv.Error:
@@ -89,12 +89,18 @@ def _table(lines: list[str], source: str, named_so: bool) -> dict[int, str] | No
         cells, body = rows[at][1], rows[at + 1 :]
         wide = len(cells) > 1 and 2 * sum(len(row) > 1 for _, row in body) > len(body)
         headed = any(map(is_heading, cells)) and not any(map(_NUMBER.fullmatch, cells))
-        if headed and body and (wide or (named_so and len(cells) == 1)):
+        if headed and named_so and not body:
+            raise InputError(f"{source} holds no labels")
+        if headed and (wide or (named_so and len(cells) == 1)):
             return _headed(rows[at], body, source)
     if not rows or min(len(cells) for _, cells in rows) < 2:
         return None
     if not all(_NUMBER.fullmatch(cells[0]) for _, cells in rows):
-        if len(rows) > 1 and all(_NUMBER.fullmatch(cells[0]) for _, cells in rows[1:]):
+        if (
+            len(rows) > 1
+            and rows[1][1][0] == "0"
+            and all(_NUMBER.fullmatch(cells[0]) for _, cells in rows[1:])
+        ):
             rows = rows[1:]  # Headings that are not known.
         elif any(any(cells[1:]) for _, cells in rows):
             return _names_then_numbers(rows, source)

@@ -14,6 +14,8 @@ from typing import BinaryIO, NamedTuple
 _CHUNK = 1 << 20
 _FLAC = re.compile(rb"fLaC[\x00\x80]\x00\x00\x22")  # The mark, and the header of the block that must follow.
 _ID3 = re.compile(rb"ID3[\x02-\x04]\x00(.)([\x00-\x7f]{4})", re.DOTALL)
+# How files start. The last two are Matroska, and the first packet of an MP3 or of bare AAC.
+_MARK = re.compile(rb"RIFF|OggS|fLaC|FORM|.{4}ftyp|\x1aE\xdf\xa3|\xff[\xe3\xf1\xf3\xf9\xfb]", re.DOTALL)
 _LYRICS_END = re.compile(rb"LYRICS(?:200|END)")
 _XING = re.compile(rb"\xff[\xe0-\xff].{2}(?:.{2})?\x00{7,32}(?:Xing|Info)(.{4})(.{4})", re.DOTALL)
 _OPEN_LENGTH = 0x7FFF0000  # Programs that write a WAV to a pipe give at least this, or nothing.
@@ -41,6 +43,11 @@ def next_part(file: BinaryIO, start: int, size: int) -> FilePart:
         return _wave(file, start, size)
     if _FLAC.match(head):
         return FilePart(start, _find(file, _FLAC, start + 1, size))
+    if head[4:8] == b"ftyp":
+        return FilePart(start, _boxes_end(file, start, size))
+    if head.startswith(b"FORM"):  # AIFF.
+        end = start + 8 + int.from_bytes(head[4:8], "big")
+        return FilePart(start, end if _starts_file(file, end, size) else size)
     xing = _XING.match(head)
     counted = xing and xing[1][3] & 1
     return FilePart(start, size, packets=int.from_bytes(xing[2], "big") if xing and counted else 0)
@@ -62,6 +69,10 @@ def _tag_length(file: BinaryIO, start: int, size: int) -> int:
     if head.startswith(b"LYRICSBEGIN") and (end := _find(file, _LYRICS_END, start, size)) < size:
         return end + 9 - start
     return 128 if head.startswith(b"TAG") else 0
+
+
+def _starts_file(file: BinaryIO, at: int, size: int) -> bool:
+    return bool(_MARK.match(_read(file, at, 8)) or _tag_length(file, at, size))
 
 
 def _padding(file: BinaryIO, start: int) -> int:
@@ -114,10 +125,10 @@ def _wave(file: BinaryIO, start: int, size: int) -> FilePart:
         fault = None if length >= _OPEN_LENGTH else "the file is cut short"
         return FilePart(start, size, fault, ignore_length=True)
     at += length % 2 and _read(file, at, 1) == b"\0"  # Not every program pads a chunk to an even length.
-    while (chunk := _chunk(file, at)) and chunk[0] != b"RIFF" and at + 8 + chunk[1] <= size:
+    while (chunk := _chunk(file, at)) and at + 8 + chunk[1] <= size and not _starts_file(file, at, size):
         at += 8 + chunk[1] + chunk[1] % 2
     # After the samples come only whole chunks, a tag or another file. All else is more samples.
-    if size - at < 8 or _read(file, at, 4) == b"RIFF" or _tag_length(file, at, size):
+    if size - at < 8 or _starts_file(file, at, size):
         return FilePart(start, size if size - at < 8 else at)
     return FilePart(start, size, ignore_length=True)
 
@@ -127,6 +138,16 @@ def _chunk(file: BinaryIO, at: int) -> tuple[bytes, int] | None:
     return (
         (head[:4], int.from_bytes(head[4:], "little")) if re.fullmatch(rb"(?s)[ -~]{4}.{4}", head) else None
     )
+
+
+def _boxes_end(file: BinaryIO, start: int, size: int) -> int:
+    """Where another file follows an M4A, which is a row of boxes that each start with their length."""
+    at = start
+    while at < size and (at == start or not _starts_file(file, at, size)):
+        head = _read(file, at, 16)
+        length = int.from_bytes(head[8:] if head.startswith(b"\0\0\0\1") else head[:4], "big")
+        at = at + length if length >= 8 else size
+    return min(at, size)
 
 
 def _find(file: BinaryIO, mark: re.Pattern[bytes], start: int, size: int) -> int:

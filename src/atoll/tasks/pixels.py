@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from atoll.errors import InputError
-from atoll.tasks.description import PASSIVE, Description
+from atoll.tasks.description import PASSIVE, ModelDescription
 
 if TYPE_CHECKING:
     from atoll.runtime.ports import Port
@@ -74,7 +74,7 @@ class Preparation(NamedTuple):
     source: str  # What says so.
 
 
-def preparation(model: Description, layout: ImageLayout, *, yolo: bool = False) -> Preparation | None:
+def preparation(model: ModelDescription, layout: ImageLayout, *, yolo: bool = False) -> Preparation | None:
     """What the model says of its pixels, or None if it says nothing."""
     port, told = model.inputs[0], model.input_metadata
     if port.dtype.kind != "f" and not port.scale:
@@ -160,7 +160,7 @@ def _unless_stored(port: Port, scaling: Scaling) -> Scaling | None:
     return None if np.abs(_levels(port, scaling) - stored).max() <= 1 else scaling
 
 
-def _undone_by_first_nodes(model: Description, layout: ImageLayout) -> Scaling | None:
+def _undone_by_first_nodes(model: ModelDescription, layout: ImageLayout) -> Scaling | None:
     """The usual scaling that the model's own arithmetic turns into another, as 0 to 255 into -1 to 1."""
     consumers, tensor = model.graph.consumers(), model.graph.inputs[0]
     gain, shift, usual = np.ones(1), np.zeros(1), _usual(layout)

@@ -20,6 +20,7 @@ _BARE = ("mp3", "aac")  # Packets with nothing around them.
 _TIMED = ("flac", "mov", "aiff", "matroska")  # Their headers give a true length.
 # These readers drop what they cannot make out, which shows as a jump in time of more than so many seconds.
 _GAPS = {"flac": 0.001, "matroska": 0.1}
+_FILLED = ("w64", "au", "caf", "matroska")  # At most a small index follows their sound.
 _BLOCK = 1 << 15  # Samples.
 _SLACK_SECONDS = 0.15  # An encoder's delay and padding, which a header may count.
 _SLACK_BYTES = 4096  # A last packet that is not whole.
@@ -29,7 +30,7 @@ class _StopError(Exception):
     """Why the rest of a file cannot be read."""
 
 
-class Recording:
+class SoundFile:
     """The sound in an open file, mixed to one channel at `rate`.
 
     Iterating gives all of it as float32 blocks, or as much as there is and then an InputError.
@@ -104,7 +105,10 @@ class Recording:
     def _piped_frames(self) -> Iterator[av.AudioFrame]:
         """A pipe cannot be looked through first, so it may hold only one recording."""
         pipe = _Pipe(self._file)
-        yield from self._part_frames(pipe, None)
+        try:
+            yield from self._part_frames(pipe, None)
+        except _StopError as error:
+            raise _StopError(f"{error}; if it is several recordings, save it as a file first") from None
         pipe.read(2 * _SLACK_BYTES)
         if pipe.count - self._position > _SLACK_BYTES:
             raise _StopError("more follows in the pipe than its header says; save it as a file first")
@@ -126,34 +130,49 @@ class Recording:
             packets, clock, promised = 0, 0.0, _promised_seconds(container) if kind in _TIMED else 0
             for packet in container.demux(stream):
                 at = offset + (packet.pos or 0)
-                if kind in _BARE and packet.size:
-                    data = bytes(packet)
-                    if part and at > offset and starts_part(data):
-                        end = at
-                        break
-                    if not data.startswith(b"\xff"):
-                        if not data.strip(b"\0") or (part and end - at < _SLACK_BYTES):
-                            continue  # Padding, which only the last packet can be all of.
-                        raise _StopError("the file is damaged" if part else "a tag or damage is in the pipe")
-                try:
-                    frames = packet.decode()
-                except av.InvalidDataError:
-                    if part and kind in (*_BARE, "wav") and end - at <= min(packet.size, _SLACK_BYTES):
-                        continue
-                    raise
+                if kind in _BARE and part and at > offset and starts_part(bytes(packet)):
+                    end = at
+                    break
+                frames = _decoded(
+                    packet, kind, last=bool(part) and end - at <= min(packet.size, _SLACK_BYTES)
+                )
                 for frame in frames:
                     late = (frame.time or 0) - clock
                     if kind in _GAPS and late > _GAPS[kind] and (clock or (kind == "flac" and promised)):
                         raise _StopError(f"the file is damaged, and lacks the next {late:.2f} s")
                     clock = max(clock, frame.time or 0) + frame.samples / frame.sample_rate
                     yield frame
+                # FLAC's reader adds all that it cannot make out to the packet before.
+                if kind == "flac" and frames and packet.size > _plain_bytes(frames[0]) + 512:
+                    raise _StopError("what follows is damaged, or is not FLAC")
                 if packet.size:
                     packets, self._position = packets + 1, at + packet.size
             if part and packets < part.packets - 1:
-                promised = clock * part.packets / max(1, packets) + _SLACK_SECONDS * (not packets)
-            elif clock >= promised - _SLACK_SECONDS:
-                return end
-            raise _StopError(f"the file is cut short, since its header promises {promised:.2f} s")
+                promised = clock * part.packets / max(1, packets)
+            if clock < promised - _SLACK_SECONDS:
+                raise _StopError(f"the file is cut short, since its header promises {promised:.2f} s")
+            lone = kind in _FILLED and len(container.streams) == 1
+            if lone and end - self._position > _SLACK_BYTES + (end - offset) // 100:
+                raise _StopError("more follows than its header says")
+            return end
+
+
+def _decoded(packet: av.Packet[av.AudioStream], kind: str, *, last: bool) -> list[av.AudioFrame]:
+    """Nothing for padding, or for the stump of a packet with which a stream's recording may end."""
+    if kind in _BARE and packet.size and not (data := bytes(packet)).startswith(b"\xff"):
+        if last or not data.strip(b"\0"):
+            return []
+        raise _StopError("the file is damaged")
+    try:
+        return packet.decode()
+    except av.InvalidDataError:
+        if last and kind in (*_BARE, "wav"):
+            return []
+        raise
+
+
+def _plain_bytes(frame: av.AudioFrame) -> int:
+    return frame.samples * frame.layout.nb_channels * frame.format.bytes
 
 
 def _promised_seconds(container: InputContainer) -> float:

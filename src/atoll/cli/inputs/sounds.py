@@ -25,10 +25,10 @@ class SoundReader:
         self.hop = self.window if hop is None else max(1, round(hop * rate))
 
     def read(self, path: Path) -> Iterator[Sample]:
-        from atoll.tasks.recordings import Recording  # FFmpeg is slow to load, and images do not need it.
+        from atoll.tasks.recordings import SoundFile  # FFmpeg is slow to load, and images do not need it.
 
         with path.open("rb") as file:
-            recording = Recording(file, self._rate)
+            recording = SoundFile(file, self._rate)
             for start, samples in waveforms.windows(recording, self.window, self.hop):
                 end = start + len(samples)
                 place = {"start": round(start / self._rate, 4), "end": round(end / self._rate, 4)}
