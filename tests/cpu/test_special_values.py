@@ -228,6 +228,19 @@ def test_extremes_of_all_pairs_wherever_they_lie(count, target):
     compare(b, results, inputs, target)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("activation", ["RELU", "RELU6", "RELU_N1_TO_1"])
+def test_pools_and_clamps_after_an_activation(activation, target):
+    """What is known of a layer's results lets these take fewer instructions."""
+    values = SPECIAL[~(np.abs(SPECIAL) < LIMITS.tiny) | (SPECIAL == 0)]  # A layer may flush subnormals.
+    b, image = atoll.Builder(), np.stack(all_pairs(values)).reshape(1, 2, values.size, -1)
+    x, results = b.input("x", image.shape), {}
+    copy = b.depthwise_conv2d(b.node("FLOOR", x), np.ones((1, 1, 1, values.size)))
+    for name, y in {"plain": b.node(activation, x), "summed": b.add(copy, x, activation=activation)}.items():
+        results[name] = b.max_pool2d(y, (2, 1), stride=1, padding="SAME")
+    compare(b, results, [image], target)
+
+
 def fed_kinds(case):
     return {checks.kind(x.tensor) for x in case.inputs if isinstance(x, Fed)}
 

@@ -167,7 +167,7 @@ _define(
     "LEAKY_RELU", Formula, REALS, lambda m, x, alpha: m.where(x > 0, x, x * alpha), defaults={"alpha": 0.2}
 )
 _define("PRELU", Binary, REALS, lambda m, x, alpha: m.where(x >= 0, x, x * alpha))
-_define("HARD_SWISH", Formula, REALS, lambda m, x: x * (activate(m, "RELU6", x + 3) * (1 / 6)))
+_define("HARD_SWISH", Formula, REALS, lambda m, x: x * ((m.minimum(m.maximum(x, -3), 3) + 3) * (1 / 6)))
 _define("LOGISTIC", Formula, REALS, lambda m, x: 1 / (1 + m.exp(-x)), exact=False)
 _define("TANH", Formula, REALS, lambda m, x: m.tanh(x), exact=False)
 _define("ELU", Formula, REALS, lambda m, x: m.where(x < 0, m.exp(x) - 1, x), exact=False)

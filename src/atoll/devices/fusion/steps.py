@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from atoll.devices.fusion import levels
-from atoll.devices.fusion.language import BOOL, F64, I32, I64, U8, Pointer, Value
+from atoll.devices.fusion.language import BOOL, F32, F64, I32, I64, U8, Pointer, Value
 from atoll.devices.fusion.levels import Level, Stored, Unrounded
 from atoll.devices.fusion.vectors import Vectors
 from atoll.operators import lookup
@@ -105,9 +105,18 @@ def factors(v: Vectors, a: Value, b: Value) -> tuple[Value, Value]:
 
 @costs(2)
 def clamp(v: Vectors, x: Value, low: float, high: float) -> Value:
-    """For sums of products, where the sign of a zero is a matter of rounding."""
+    """For where the sign of a zero does not count, or is a matter of rounding."""
     x = x if low == -np.inf else v.at_least(x, low)
     return x if high == np.inf else v.at_most(x, high)
+
+
+def size_bits(v: Vectors, x: Value) -> Value:
+    """Integers in the order of the floats' sizes, with NaN above all."""
+    return x.view(I32) & 2**31 - 1
+
+
+def from_bits(v: Vectors, x: Value) -> Value:
+    return x.view(F32)
 
 
 def at_least(v: Vectors, x: Value, bound: Value) -> Value:

@@ -13,7 +13,7 @@ import numpy as np
 from atoll.devices.cpu.kernels.patch import Patch, Site, cover
 from atoll.devices.cpu.targets import Product, Vectors
 from atoll.devices.fusion.kernel import Operand, ceiling
-from atoll.devices.fusion.language import I32, I64, U8, Index, Pointer, Value
+from atoll.devices.fusion.language import F32, I32, I64, U8, Index, Pointer, Value
 from atoll.graph import Shape
 
 _MOST_ROWS = 14
@@ -46,7 +46,8 @@ class Contraction:
     - inputs: `taps`, then a run of `steps` groups of consecutive elements;
     - weights: `taps`, `steps`, then for each channel its group;
     - the sums' initial values;
-    - with `extras`: weights for more steps, then how many there are and each one's offset into the inputs.
+    - with `extras`: weights for more steps, then how many there are and each one's offset into the inputs;
+    - with `probes`: the total of each row's inputs.
     """
 
     product: Product
@@ -61,7 +62,12 @@ class Contraction:
 
     @property
     def operands(self) -> int:
-        return 5 if self.extras else 3
+        return 3 + 2 * self.extras + self.probes
+
+    @property
+    def probes(self) -> bool:
+        """Whether it skips float weights of zero, which must still make NaN of an infinity or a NaN."""
+        return bool(self.sparse) and self.product.sums == F32
 
     @property
     def depth(self) -> int:
@@ -112,6 +118,18 @@ class Contraction:
             with v.loop(offsets[0].to(I64), sums) as loop:
                 w = more.pointer.at([loop.index], more.strides[channel + 1 :])
                 sums = loop.values = advance(0, loop.values, inputs.pointer + offsets[loop.index + 1], w, 1)
+        if self.probes:
+
+            def completed() -> list[Value]:
+                zeros, listed = v.constant(0, F32), offsets[0].to(I64)
+                with v.loop(math.prod(self.taps) * self.steps + 1, [zeros] * rows, listed) as loop:
+                    x, skipped = inputs.pointer + offsets[loop.index], loop.index > listed
+                    values = [v.where(skipped, x[row * inputs.strides[axis]], 0) for row in range(rows)]
+                    loop.values = [v.multiply_add(a, 0, b) for a, b in zip(values, loop.values, strict=True)]
+                return [total + loop.values[place // len(vectors)] for place, total in enumerate(sums)]
+
+            first, *others = (operands[5].pointer[row * operands[5].strides[axis]] for row in range(rows))
+            sums = v.amended(~(v.abs(sum(others, first)) < math.inf), sums, completed)
         if self.holes and not self.careful:
             again = functools.partial(
                 replace(self, careful=True).accumulate, v, operands, axis, channel, rows

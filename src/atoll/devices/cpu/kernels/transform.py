@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from atoll.devices.cpu.targets import Vectors
 from atoll.devices.fusion import levels
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling
-from atoll.devices.fusion.language import I16, Value
+from atoll.devices.fusion.language import I16, Index, Value
 from atoll.devices.fusion.recipes import instructions
 from atoll.devices.fusion.views import View
 
@@ -27,7 +27,7 @@ def operations(stages: Stages) -> int:
     return sum(int(np.count_nonzero(stage)) - len(stage) for stage in stages)
 
 
-def _applied(v: Vectors, stages: Stages, values: Sequence[Value]) -> Sequence[Value]:
+def applied(v: Vectors, stages: Stages, values: Sequence[Value]) -> Sequence[Value]:
     for stage in stages:
         results = []
         for row in stage:
@@ -68,24 +68,39 @@ class Transform(Kernel):
         return math.prod(tiles) * ceiling(channels, lanes) * each / PER_CYCLE
 
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
-        *tiles, rows, columns, channels = operands[-1].shape
-        (height, width), quantized, axis = operands[0].shape[-3:-1], operands[0].zero is not None, self.free
-        lanes = v.lanes * (2 if quantized else 1)  # Levels are transformed as int16.
+        with v.loops(operands[-1].shape[: self.free]) as loop:
+            self.tile(v, [operand.at(loop.index) for operand in operands])
 
-        def patch(places: Sequence[tuple[int, int]], count: int) -> Patch:
-            return Patch(v, axis + 2, [Site(((axis, y), (axis + 1, x)), count) for y, x in places], lanes)
+    def tile(self, v: Vectors, operands: Sequence[Operand]) -> None:
+        lanes = v.lanes * (1 if operands[0].zero is None else 2)  # Levels are transformed as int16.
+        for start, count in v.tiles(operands[-1].shape[-1], lanes, overlap=True):
+            self.vector(v, operands, start, count, lanes)
 
-        with v.loops(tiles) as loop:
-            for start, count in v.tiles(channels, lanes, overlap=True):
-                source, *here = (operand.at((*loop.index, 0, 0, start)) for operand in operands)
-                down = []
-                for x in range(width):
-                    values: Any = patch([(y, x) for y in range(height)], count).load(source)
-                    down.append(
-                        _applied(v, self.down, levels.stored(v, values, I16, 0) if quantized else values)
-                    )
-                    v.pin(down[-1][:rows])
-                for y in range(rows):
-                    values = _applied(v, self.across, [column[y] for column in down])[:columns]
-                    values = [levels.Stored(value, 0) for value in values] if quantized else values
-                    patch([(y, x) for x in range(columns)], count).finish(self.last, here, values)
+    def patch(self, v: Vectors, places: Sequence[tuple[int, int]], count: int, lanes: int = 0) -> Patch:
+        sites = [Site(((self.free, y), (self.free + 1, x)), count) for y, x in places]
+        return Patch(v, self.free + 2, sites, lanes)
+
+    def channel(self, operand: Operand, start: Index) -> Operand:
+        return operand.at([0] * (self.free + 2) + [start])
+
+    def vector(
+        self,
+        v: Vectors,
+        operands: Sequence[Operand],
+        start: Index,
+        count: int,
+        lanes: int = 0,
+        amend: Callable[[int, Sequence[Value]], Sequence[Value]] = lambda y, row: row,
+    ) -> None:
+        """`count` channels of one tile. `amend` may change each row before the last step."""
+        source, *here = (self.channel(operand, start) for operand in operands)
+        (height, width), (rows, columns) = source.shape[-3:-1], here[-1].shape[-3:-1]
+        quantized, down = source.zero is not None, []
+        for x in range(width):
+            values: Any = self.patch(v, [(y, x) for y in range(height)], count, lanes).load(source)
+            down.append(applied(v, self.down, levels.stored(v, values, I16, 0) if quantized else values))
+            v.pin(down[-1][:rows])
+        for y in range(rows):
+            values = amend(y, applied(v, self.across, [column[y] for column in down])[:columns])
+            values = [levels.Stored(value, 0) for value in values] if quantized else values
+            self.patch(v, [(y, x) for x in range(columns)], count, lanes).finish(self.last, here, values)

@@ -13,7 +13,6 @@ import math
 
 import numpy as np
 
-from atoll.devices.cpu.kernels.tile import HOLE
 from atoll.devices.cpu.targets import Product, Vectors
 from atoll.devices.fusion.kernel import ceiling
 from atoll.devices.fusion.language import I8, I16, I32
@@ -44,8 +43,9 @@ def _clipped(weights: np.ndarray, product: Product, chain: int) -> np.ndarray:
 def split(weights: np.ndarray, product: Product) -> tuple[np.ndarray | None, np.ndarray, np.ndarray] | None:
     """[group, block, tap, step, channel, group] as what the tile reads, extra steps, and which those are.
 
-    Each block's list of steps starts with its length. The first part is None if the extra steps are all that
-    is worth reading, and the whole is None if the weights need no splitting.
+    Each block's list of steps starts with its length, and for floats goes on to those that it skips. The
+    first part is None if the extra steps are all that is worth reading, and the whole is None if the weights
+    need no splitting.
     """
     some = weights[:, :: ceiling(weights.shape[1], _SAMPLED_BLOCKS)]
     base, limited = None, product.weights == I8 and (weights.dtype != I8 or bool(product.budget))
@@ -71,10 +71,13 @@ def split(weights: np.ndarray, product: Product) -> tuple[np.ndarray | None, np.
     )
     used = np.arange(counts.max()) < counts[:, None]
     extra, steps = (
-        np.full((*used.shape, *parts.shape[1:]), HOLE, parts.dtype),
+        np.zeros((*used.shape, *parts.shape[1:]), parts.dtype),
         np.zeros((len(used), used.shape[1] + 1), I32),
     )
     extra[used], steps[:, 1:][used], steps[:, 0] = parts[order], places[order, 2], np.maximum(counts, 1)
+    if weights.dtype.kind == "f":
+        skipped = ~weights.any((4, 5)).reshape(len(steps), -1)
+        steps = np.hstack([steps[:, :1], np.argsort(skipped, axis=1, kind="stable").astype(I32)])
     return (
         base,
         extra.reshape(*weights.shape[:2], used.shape[1], -1),

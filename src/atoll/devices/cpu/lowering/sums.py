@@ -17,6 +17,7 @@ from atoll.devices.fusion.expressions import Producer, Term, flatten
 from atoll.devices.fusion.kernel import ceiling
 from atoll.devices.fusion.language import F16, F32, I8
 from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.lowering.folding import Folded
 from atoll.devices.fusion.lowering.layers import Weights
 from atoll.devices.fusion.views import View, common_shape, merged, reshaped
 
@@ -135,7 +136,36 @@ class Sums(Producer):
         )
         # The weights are kept too, so that nothing else can come to have their ids.
         _, contraction, packed = self.low.once(key, lambda: (weights, *self._packed(weights, blocks)))
-        return contraction, [inputs, *(view.inserted(0, *self.shape[: self.rank]) for view in packed)]
+        operands = [inputs, *(view.inserted(0, *self.shape[: self.rank]) for view in packed)]
+        if contraction.probes:
+            totals = self.low.once((self.inputs, "totals"), self._totals)
+            operands.append(totals.inserted(self.rank + 1, blocks.number, blocks.width))
+        return contraction, operands
+
+    def _totals(self) -> View:
+        shape, kept = self.inputs.shape, self.rank + 1
+        return self.low.temporary(
+            Folded(self.low, self.inputs, shape, range(kept, len(shape)), "sum", F32), shape[:kept]
+        )
+
+    def tables(self, out: View) -> dict[Blocks, View]:
+        """Constant float weights as [group, block, depth, channel], where they lie once `out` is stored.
+
+        If the tile does not read them all in that form and in one type, they are a copy.
+        """
+        found = {blocks: self.operands(blocks) for blocks in self.plan(out)[1]}
+        views = {blocks: operands[1] for blocks, (_, operands) in found.items()}
+        if len({view.dtype for view in views.values()}) == 1 and not any(
+            each.sparse for each, _ in found.values()
+        ):
+            return views
+        assert isinstance(self.weights, Weights)
+        values, margin = self.weights.values, (0, -self.channels % self.low.target.lanes)
+        copy = self.low.once(
+            ("tables", id(values)),
+            lambda: View.constant(np.pad(values.swapaxes(1, 2), [(0, 0), (0, 0), margin])),
+        )
+        return {Blocks(0, 1, self.channels): copy}
 
     def _arranged(self, weights: View, blocks: Blocks) -> View:
         """Run-time weights, with each channel's group of the depth together and the channels side by side."""
@@ -204,7 +234,7 @@ class Sums(Producer):
                 values, [(0, 0), (0, 0), (0, lanes - width), (0, 0), (0, steps * group - self.depth)]
             )
         packed = values.reshape(groups, number, lanes, -1, steps, group).transpose(0, 1, 3, 4, 2, 5)
-        base, *extras = overflow.split(packed, product) or [packed]
+        base, *extras = (None if self.holes else overflow.split(packed, product)) or [packed]
         dtype = self._storage(packed)
         if extras:
             axes = [*self.inputs.axes[self.rank + 1 : -1], (steps, group)]

@@ -2,7 +2,8 @@
 
 Tiles of the input and the filter are evaluated as polynomials at a few points, multiplied there by the
 common dot product, and interpolated back. For integers every step is exact: the fractions are scaled away,
-the sums may wrap, and the scale comes off at the end by a modular inverse and a shift.
+the sums may wrap, and the scale comes off at the end by a modular inverse and a shift. For floats the
+transforms of `kernels.outliers` keep a tile's rounding errors from swamping its smaller outputs.
 """
 
 from __future__ import annotations
@@ -10,22 +11,23 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from atoll.devices.cpu.kernels.outliers import Mending, Surveying, verdict_words
 from atoll.devices.cpu.kernels.tile import best_rows
 from atoll.devices.cpu.kernels.transform import Stages, Transform, operations
 from atoll.devices.cpu.lowering.sums import Blocks, Sums, best_blocks
 from atoll.devices.cpu.targets import Product, Vectors
 from atoll.devices.fusion import steps
-from atoll.devices.fusion.expressions import Producer, Term, flatten
+from atoll.devices.fusion.expressions import Producer, Recipe, Term, flatten
 from atoll.devices.fusion.kernel import ceiling
 from atoll.devices.fusion.language import F32, I16
 from atoll.devices.fusion.lowering.layers import Layer, Weights, largest_sum
 from atoll.devices.fusion.lowering.terms import apply
-from atoll.devices.fusion.views import View
+from atoll.devices.fusion.views import View, reshaped
 from atoll.graph import Node
 from atoll.operators.geometry import Axis
 
@@ -35,6 +37,8 @@ _MOST_WEIGHT_BYTES = {16: 20 << 20, 24: 8 << 20, 36: 4 << 20}
 _WEIGHT_BYTES_A_CYCLE = 6
 _TRANSFORMS_A_CYCLE = 1.6  # Vector instructions.
 _FEWEST_CHANNELS = 8
+_LARGEST_WEIGHT = 2.0**30  # Past this a transformed product might overflow.
+_LEAST_GAIN = 2.0**-20  # Even a dead channel must not overflow in the transform.
 
 
 class Scheme(NamedTuple):
@@ -42,6 +46,7 @@ class Scheme(NamedTuple):
     filters: np.ndarray
     outputs: Stages
     scale: int  # What the results come out multiplied by.
+    recovery: Stages = ()  # From a transformed float filter back to its taps.
 
 
 @functools.cache
@@ -76,11 +81,14 @@ def scheme(size: int, integer: bool) -> Scheme:
         filters, powers = filters * np.sign(divisors)[:, None], powers * (scale // np.abs(divisors))
     else:
         filters = filters * (scale / divisors)[:, None]
+    # The outer taps are the filter at zero and at infinity, and the middle one is the odd part of a pair.
+    differences = np.array([[1, 0, 0, 0], [0, 1, -1, 0], [0, 0, 0, 1]])
+    recovery = [differences, np.diag(1 / np.diag(differences @ filters[[0, 1, 2, -1]]))]
     stages = [
         tuple(tuple(map(tuple, np.asarray(stage).round(12).tolist())) for stage in each)
-        for each in (inputs, [paired, powers])
+        for each in (inputs, [paired, powers], recovery)
     ]
-    return Scheme(stages[0], filters, stages[1], scale)
+    return Scheme(stages[0], filters, stages[1], scale, stages[2])
 
 
 def _cycles(
@@ -131,6 +139,8 @@ def best_tile(node: Node, axes: Sequence[Axis], target: type[Vectors]) -> tuple[
             choices.append(
                 (_cycles(target, product, tiles, depth, channels, height * width) + transforms, tile)
             )
+    if not integer and min(choices)[1] and not np.maximum(w.data.max(), -w.data.min()) < _LARGEST_WEIGHT:
+        return ()
     for _, tile in sorted(choices):
         scale = math.prod(scheme(size, integer).scale for size in tile)
         # The scale's powers of two cannot be undone, so the sums need that many bits to spare.
@@ -154,8 +164,16 @@ class Winograd(Producer):
         counts = batch[0], ceiling(self.shape[1], tile[0]), ceiling(self.shape[2], tile[1])
         between = [batch, (counts[1], tile[0] * row), (counts[2], tile[1] * column)]
         tiles = image.with_axes([*between, (points[0], row), (points[1], column), depth])
-        evaluated = _tiles((*counts, *points), depth[0], product.inputs, 0 if integer else None)
-        low.launch(Transform(3, down.inputs, across.inputs, flatten(self)[0]), [tiles, evaluated])
+        spare = 0 if integer else verdict_words(*points)
+        evaluated = _tiles((*counts, *points), depth[0], product.inputs, 0 if integer else None, spare)
+        entering = 3, down.inputs, across.inputs, flatten(self)[0]
+        if integer:
+            low.launch(Transform(*entering), [tiles, evaluated])
+        else:
+            # A kernel has one buffer to write, so each verdict lies after its tile.
+            verdicts = _starts(evaluated, spare, points[0] * evaluated.strides[3])
+            gains = low.constant(low.once((layer.w, "gains"), lambda: _gains(layer)), shape=tiles.shape)
+            low.launch(Surveying(*entering), [tiles, gains, verdicts, evaluated])
 
         def filters() -> Weights:
             values = layer.weights().array().astype(F32) - (layer.w.zero_point if integer else 0)
@@ -167,6 +185,27 @@ class Winograd(Producer):
         inputs = evaluated.spliced(4).spliced(3, (math.prod(points), evaluated.strides[4]))
         sums = Sums(low, product, inputs, 3, low.once((layer.w, tile), filters))
         self.products = low.store(sums, _tiles((*counts, *points), self.shape[3], product.sums, None))
+        self.more: list[
+            View
+        ] = []  # Operands of the second transform, between the products and its last step.
+        self.kernel: Callable[[Recipe], Transform] = functools.partial(
+            Transform, 3, down.outputs, across.outputs
+        )
+        if not integer:
+            tables = sums.tables(reshaped(self.products, sums.shape))
+            low_byte, high_byte = tiles.with_axes(tiles.axes[3:])._replace(offset=0).extent()
+            self.more = [verdicts, _starts(tiles, (high_byte - low_byte) // F32.itemsize)]
+            self.more += [view.with_axes([(count, 0) for count in counts]) for view in tables.values()]
+            self.kernel = lambda last: Mending(
+                3,
+                down.outputs,
+                across.outputs,
+                last,
+                (down.recovery, across.recovery),
+                depth[0],
+                tiles.strides[3:],
+                tuple(tables),
+            )
 
     def term(self) -> Term:
         scale = math.prod(each.scale for each in self.schemes)
@@ -174,17 +213,20 @@ class Winograd(Producer):
 
     def emit(self, expression: Term, out: View) -> None:
         last, views = flatten(self.low.fitted(expression, self.shape))
-        (down, across), (height, width) = self.schemes, self.tile
-        kernel = Transform(3, down.outputs, across.outputs, last)
+        kernel, (height, width) = self.kernel(last), self.tile
 
         def write(out: View) -> None:
             for rows, columns in itertools.product(
                 _parts(self.shape[1], height), _parts(self.shape[2], width)
             ):
-                source = self.products.slice(1, rows.start // height, rows.number)
-                source = source.slice(2, columns.start // width, columns.number)
+                sources = [
+                    view.slice(1, rows.start // height, rows.number).slice(
+                        2, columns.start // width, columns.number
+                    )
+                    for view in (self.products, *self.more)
+                ]
                 tiled = [view.blocks(2, *columns).blocks(1, *rows) for view in (*views, out)]
-                self.low.launch(kernel, [source, *(view.transpose([0, 1, 3, 2]) for view in tiled)])
+                self.low.launch(kernel, [*sources, *(view.transpose([0, 1, 3, 2]) for view in tiled)])
 
         self.low.writable(out, self.shape, write)
 
@@ -197,7 +239,21 @@ def _parts(length: int, size: int) -> list[Blocks]:
     ]
 
 
-def _tiles(shape: Sequence[int], channels: int, dtype: np.dtype, zero: int | None) -> View:
-    """A gap keeps a tile's many rows out of each other's cache sets."""
+def _tiles(shape: Sequence[int], channels: int, dtype: np.dtype, zero: int | None, spare: int = 0) -> View:
+    """A gap keeps a tile's many rows out of each other's cache sets. `spare` elements follow each tile."""
     gap = 64 // dtype.itemsize if channels * dtype.itemsize % 256 == 0 else 0
-    return View.new((*shape, channels + gap), dtype, zero).slice(5, 0, channels)
+    size = shape[3] * shape[4] * (channels + gap)
+    whole = View.new((*shape[:3], size + spare), dtype, zero).slice(3, 0, size)
+    return reshaped(whole, (*shape, channels + gap)).slice(5, 0, channels)
+
+
+def _starts(tiles: View, reach: int, shift: int = 0) -> View:
+    """One element for each tile, from which a kernel finds its own way. The scheduler counts only that."""
+    return tiles.with_axes(tiles.axes[:3], shift)._replace(reach=reach)
+
+
+def _gains(layer: Layer) -> np.ndarray:
+    """How much each input channel counts in the outputs, beside the one that counts most."""
+    weights = layer.weights().array().reshape(-1, layer.w.shape[3])
+    sizes = np.maximum(weights.max(0), -weights.min(0))
+    return np.maximum(sizes / (sizes.max() or 1), _LEAST_GAIN).astype(F32)

@@ -106,14 +106,18 @@ class Code:
         callee.function.linkage = "internal"  # Or the address would come from a table that a loader fills.
         return Value(self, self.builder.ptrtoint(callee.function, ir_type(I64)), I64)
 
-    def local(self, *initial: Index) -> Pointer:
-        """Words on the stack."""
+    def reserve(self, dtype: np.dtype, count: int) -> Pointer:
+        """Room on the stack."""
         block = self.builder.block
         self.builder.position_at_start(self.function.entry_basic_block)
-        slot = self.builder.alloca(ir_type(I64), len(initial))
+        slot = self.builder.alloca(ir_type(dtype), count)
         slot.type = ADDRESS
         self.builder.position_at_end(block)
-        pointer = Pointer(self, slot, I64)
+        return Pointer(self, slot, dtype)
+
+    def local(self, *initial: Index) -> Pointer:
+        """Words on the stack."""
+        pointer = self.reserve(I64, len(initial))
         for position, value in enumerate(initial):
             pointer[position] = value
         return pointer
@@ -224,15 +228,13 @@ class Code:
         size = min(size, count)
         rest = 0 if overlap else count % size
         with self.loop(count - rest, step=size) as loop:
-            moves = overlap and count % size
-            yield (
-                self.hidden(
-                    self.where(loop.index < count - size, loop.index, count - size) if moves else loop.index
-                ),
-                size,
-            )
+            yield self.within(loop.index, count - rest, size), size
         if rest:
             yield count - rest, rest
+
+    def within(self, start: Value, count: int, size: int) -> Index:
+        """The start of a tile, moved back if it would end past `count` items."""
+        return self.hidden(self.where(start < count - size, start, count - size) if count % size else start)
 
 
 def suffix(dtype: np.dtype, lanes: int) -> str:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from atoll.devices.fusion import steps
-from atoll.devices.fusion.expressions import Term
+from atoll.devices.fusion.expressions import Expression, Producer, Term
 from atoll.devices.fusion.language import BOOL, F32, I32
 from atoll.devices.fusion.lowering import terms
 from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.lowering.folding import Folded
 from atoll.devices.fusion.lowering.rules import lowers
 from atoll.devices.fusion.lowering.tensors import carrier, held_as, zero_point
 from atoll.devices.fusion.lowering.terms import apply
@@ -121,12 +122,27 @@ def _real(low: Lowering, tensor: Tensor, y: Tensor) -> Term:
 
 
 def _formula(node: Node, values: list[Term]) -> Term:
-    """A maximum or minimum takes less where one side holds no NaN, and no zero whose sign counts."""
+    """A maximum or minimum takes less where its bound holds no NaN, and no zero's sign counts."""
     bounded = {"MAXIMUM": steps.at_least, "MINIMUM": steps.at_most}.get(node.operator)
     for place, bound in enumerate(node.operands):
         if bounded and (bound.quantized or (bound.data is not None and (np.abs(bound.data) > 0).all())):
             return apply(bounded, values[1 - place], values[place])
-    return terms.formula(node.operator, *values, **node.attributes)
+    if node.operator in arithmetic.CLAMPS:
+        activation, term = node.operator, values[0]
+    else:
+        activation, plain = terms.activation(node), {**node.attributes, "fused_activation_function": "NONE"}
+        term = terms.formula(node.operator, *values, **plain)
+    if activation == "NONE" or node.output.quantized or (node.output.dtype == F32 and _summed(term)):
+        return terms.activated(term, activation)
+    return terms.formula(activation, term)
+
+
+def _summed(term: Term) -> bool:
+    """Whether it is a sum of products, plus anything. Only rounding could make that -0."""
+    if not isinstance(term, Expression):
+        return isinstance(term, Producer) and not isinstance(term, Folded)
+    adds = term.function is steps.add or (term.function is steps.formula and term.settings[0] == "ADD")
+    return adds and any(map(_summed, term.arguments))
 
 
 def _most_steps(node: Node) -> float:

@@ -125,7 +125,10 @@ def arg_extreme(low: Lowering, node: Node) -> None:
 def pool(low: Lowering, node: Node) -> None:
     x, y, axes, activation = node.input(0), node.output, node.attributes["axes"], terms.activation(node)
     patches = windows(low.view(x), axes)
-    if node.operator == "MAX_POOL_2D":
+    if node.operator == "MAX_POOL_2D" and node.attributes["rectified"] and not low.target.exact_extremes:
+        sizes = Folded(low, apply(steps.size_bits, patches), patches.shape, (4, 5), "maximum", I32)
+        result: Term = apply(steps.from_bits, sizes)
+    elif node.operator == "MAX_POOL_2D":
         result = _extreme(low, patches, x, patches.shape, (4, 5), "maximum")
     else:
         starts = [np.arange(axis.outputs) * axis.stride - axis.before for axis in axes]

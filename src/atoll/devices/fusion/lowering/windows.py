@@ -16,7 +16,10 @@ from atoll.devices.fusion.views import View
 from atoll.graph import Graph, Node, Tensor
 from atoll.operators import arithmetic, lookup
 from atoll.operators.compose import Composer
+from atoll.operators.definition import Elementwise
 from atoll.operators.geometry import Axis
+from atoll.operators.pools import Pool
+from atoll.operators.products import Product
 
 _WINDOWED = ("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D", "AVERAGE_POOL_2D")
 
@@ -26,7 +29,10 @@ def settle_padding(
     best_tile: Callable[[Node, Sequence[Axis]], tuple[int, ...]] = lambda node, axes: (),
     pads_itself: Callable[[Node, Sequence[Axis]], bool] = lambda node, axes: False,
 ) -> Graph:
-    """Each windowed node gets its `axes`, a `tile` of outputs and, unless it pads itself, a padded input."""
+    """Each windowed node gets its `axes`, a `tile` of outputs and, unless it pads itself, a padded input.
+
+    `rectified` says that its input is known not to be negative.
+    """
     producers, consumers, returned = graph.producers(), graph.consumers(), set(graph.outputs)
     nodes: dict[Node, None] = {}
     padded: dict[Any, Tensor] = {}
@@ -34,6 +40,7 @@ def settle_padding(
         if node.operator in _WINDOWED:
             operator: Any = lookup(node.operator)
             x, axes, origins = node.input(0), operator.axes(node), node.origins
+            rectified = _rectifies(producers.get(x))
             tile = best_tile(node, axes) if node.operator == "CONV_2D" else ()
             tiled = [
                 axis._replace(outputs=axis.outputs + -axis.outputs % size)
@@ -53,7 +60,7 @@ def settle_padding(
                     sizes = zip(axes, x.shape[1:3], around, strict=True)
                     axes = [axis._replace(size=size, before=axis.before + more) for axis, size, more in sizes]
             elif any(map(any, margins)):
-                fill = _least(x) if node.operator == "MAX_POOL_2D" else arithmetic.zero(x)
+                fill = _least(x) if node.operator == "MAX_POOL_2D" and not rectified else arithmetic.zero(x)
                 if (key := (x, margins, fill.item())) not in padded:
                     add = Composer(node)
                     padded[key] = add(
@@ -61,10 +68,18 @@ def settle_padding(
                     )
                     nodes.update(dict.fromkeys(add.nodes))
                 x = padded[key]
-            attributes = {**node.attributes, "axes": tuple(axes), "tile": tile}
+            attributes = {**node.attributes, "axes": tuple(axes), "tile": tile, "rectified": rectified}
             node = replace(node, inputs=[x, *node.inputs[1:]], attributes=attributes, origins=origins)
         nodes[node] = None
     return replace(graph, nodes=list(nodes))
+
+
+def _rectifies(node: Node | None) -> bool:
+    """Whether it gives floats of which none is below zero."""
+    if node is None or node.outputs[0].dtype.kind != "f":
+        return False
+    clamps = isinstance(lookup(node.operator), Elementwise | Product | Pool)
+    return clamps and node.attributes.get("fused_activation_function", node.operator) in ("RELU", "RELU6")
 
 
 def _least(tensor: Tensor) -> np.ndarray:
