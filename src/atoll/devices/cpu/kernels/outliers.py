@@ -178,15 +178,19 @@ class Mending(Transform):
         weights, step, point = self._find(v, filters, v.value(start))
         with v.loop(self.depth) as level:
             taps = self._taps(v, weights + level.index * step, point, *products.shape[self.free : -1])
-            with v.loops((rows, columns)) as output:
+            with v.loop(rows) as row:
                 corner, held = (
-                    image.at((*output.index, level.index), self.strides),
-                    sums.at(output.index, strides),
+                    image.at((row.index, 0, level.index), self.strides),
+                    sums + row.index * strides[0],
                 )
-                total = held.load(lanes)
-                for place, tap in taps.items():
-                    total = v.multiply_add(corner.at(place, self.strides).load(), tap, total)
-                held.store(total)
+                totals = [(held + x * lanes).load(lanes) for x in range(columns)]
+                read = functools.cache(lambda *place: corner.at(place, self.strides).load().splat(lanes))
+                for (down, across), tap in taps.items():
+                    totals = [
+                        v.multiply_add(read(down, x + across), tap, total) for x, total in enumerate(totals)
+                    ]
+                for x, total in enumerate(totals):
+                    (held + x * lanes).store(total)
         with v.loops((rows, columns)) as output:
             here = [each.at([0] * self.free + [*output.index, start]) for each in last]
             total = sums.at(output.index, strides).load(lanes)
