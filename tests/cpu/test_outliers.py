@@ -233,3 +233,14 @@ def test_transposed_convolution(window, stride, target):
     trial = Trial(graph, target)
     for x in hard_images(shape):
         assert_unspoiled(trial.run(x)[0], graph, x)
+
+
+@pytest.mark.parametrize("method", ["bilinear", "nearest"])
+def test_a_convolution_that_moves_before_a_resize(method):
+    shape, b = (1, 6, 6, 8), atoll.Builder()
+    graph = b.build(b.conv2d(b.resize(b.input("x", shape), (12, 17), method), filters((4, 1, 1, 8))))
+    trial, reference = Trial(graph, RUNNABLE[-1]), atoll.compile(graph, devices=["reference"], cache=False)
+    for value in (1e20, np.inf, np.nan):
+        x = np.random.default_rng(0).standard_normal(shape, np.float32)
+        x[0, 2, 3, 1] = value
+        np.testing.assert_allclose(trial.run(x)[0], reference.run(x)[0], rtol=1e-4, atol=1e-5)

@@ -4,6 +4,7 @@ floats at which arithmetic has rules of its own. The operators come from the reg
 
 import functools
 import itertools
+import struct
 
 import numpy as np
 import pytest
@@ -12,9 +13,10 @@ import atoll
 from atoll.operators import OPERATORS, arithmetic, checks
 from atoll.operators.elementwise import Formula, PlainBinary
 from tests.cpu.harness import NATIVE, RUNNABLE, Trial
+from tests.operators import test_detection, test_mediapipe, test_recurrent
 from tests.operators.cases import CASES
 from tests.operators.harness import Fed
-from tests.running import on_reference
+from tests.running import noise, on_reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -35,8 +37,8 @@ FORMULAS = [
     for name, operator in OPERATORS.items()
     if isinstance(operator, Formula | PlainBinary) and not operator.internal
 ]
-# Their own tests compare the two devices. They only arrange, or are made of, the operators tested here.
-COMPOSED = ("recurrent", "control", "detection", "suppression", "mediapipe", "edgetpu", "custom")
+# The operators of these modules only run other graphs, or have no generated code to differ.
+UNCOMPUTED = ("control", "suppression", "edgetpu", "custom")
 
 
 def assert_alike(got, wanted, what, tolerance=0.0, floor=0.0):
@@ -252,6 +254,61 @@ OTHERS = [
 ]
 
 
+def cell(name, kind, steps=None):
+    m = test_recurrent.Model(kind, steps)
+    if name != "SVDF":
+        return m.build(m.node(name, m.x, *test_recurrent.rnn_inputs(m), fused_activation_function="RELU"))
+    inputs = m.weights(6, m.x.shape[1]), m.weights(6, 3), m.bias(6), m.variable((m.x.shape[0], 18))
+    return m.build(m.node(name, m.x, *inputs, rank=1, fused_activation_function="RELU"))
+
+
+def image_operator(name, inputs, outputs, *constants, options=None):
+    b, options = atoll.Builder(), options or test_mediapipe.pooling(test_mediapipe.SAME, (2, 2))
+    fed = [b.input(f"x{number}", (1, 5, 6, 4)) for number in range(inputs)]
+    return b.build(b.several(name, *fed, *constants, outputs=[{}] * outputs, custom_options=options))
+
+
+# Operators that are made of others: a graph of each, from the kind of its weights.
+COMPOSED = {
+    "LSTM": lambda kind: test_recurrent.lstm(kind, clips=(0.5, 0.5), peephole=True, norm=True),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": lambda kind: test_recurrent.lstm(kind, 2, projection=True),
+    "BIDIRECTIONAL_SEQUENCE_LSTM": lambda kind: test_recurrent.bidirectional("LSTM", kind, True, True, None),
+    "BIDIRECTIONAL_SEQUENCE_RNN": lambda kind: test_recurrent.bidirectional("RNN", kind, True, True, None),
+    "RNN": functools.partial(cell, "RNN"),
+    "UNIDIRECTIONAL_SEQUENCE_RNN": functools.partial(cell, "UNIDIRECTIONAL_SEQUENCE_RNN", steps=2),
+    "SVDF": functools.partial(cell, "SVDF"),
+    "MaxPoolingWithArgmax2D": lambda kind: image_operator("MaxPoolingWithArgmax2D", 1, 2),
+    "MaxUnpooling2D": lambda kind: image_operator("MaxUnpooling2D", 2, 1),
+    "Convolution2DTransposeBias": lambda kind: image_operator(
+        "Convolution2DTransposeBias",
+        1,
+        1,
+        np.ones((3, 3, 3, 4)),
+        np.ones(3),
+        options=struct.pack("<3i", 1, 2, 2),
+    ),
+    test_detection.NAME: lambda kind: test_detection.detector(
+        test_detection.scene(np.random.default_rng(0), 8, 0.3), 2
+    ),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("name", "kind"), [*((name, "float") for name in COMPOSED), ("LSTM", "hybrid"), ("SVDF", "hybrid")]
+)
+def test_composed_operators_on_special_values(name, kind, target):
+    graph, random = COMPOSED[name](kind), np.random.default_rng(0)
+    trial, reference = Trial(graph, target, "reference"), on_reference(graph)
+    for seed, value in enumerate((np.nan, -np.nan, np.inf, -np.inf, -0.0, 1e-39, 1e9) * 3):
+        inputs = noise(graph, seed)
+        for array in inputs:
+            array.flat[random.integers(array.size)] = value
+        with trial.net.stream() as one, reference.stream() as other:  # Each starts from a fresh state.
+            for got, wanted in zip(one.run(*inputs), other.run(*inputs), strict=True):
+                assert_alike(got, wanted, f"{name} with {value}", 1e-4, 1e-4)
+
+
 def test_every_operator_is_compared():
     # These are fed only indices, sizes or truth values.
     plain = {"BROADCAST_ARGS", "DENSIFY", "EMBEDDING_LOOKUP", "HASHTABLE_LOOKUP", "LSH_PROJECTION", "ONE_HOT"}
@@ -261,9 +318,9 @@ def test_every_operator_is_compared():
         for name, operator in OPERATORS.items()
         if not operator.internal
         and type(operator).__module__.startswith("atoll.")
-        and not any(word in type(operator).__module__ for word in COMPOSED)
+        and not any(word in type(operator).__module__ for word in UNCOMPUTED)
     }
-    assert wanted - plain - {*FORMULAS, *(case.operator for case in OTHERS)} == set()
+    assert wanted - plain - {*FORMULAS, *COMPOSED, *(case.operator for case in OTHERS)} == set()
 
 
 def spoiled(case, random):
