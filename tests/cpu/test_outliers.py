@@ -194,7 +194,7 @@ def test_photos_stay_on_the_fast_path(verdicts, name):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("window", "stride", "style"),
-    [((2, 3, 3, 3), 1, "plain"), ((2, 2, 5, 4), 2, "pruned"), ((1, 1, 7, 1), 1, "plain")],
+    [((2, 3, 3, 3), 1, "plain"), ((2, 3, 5, 2), 2, "pruned"), ((1, 1, 7, 1), 1, "plain")],
 )
 def test_pixels_that_share_a_vector(window, stride, style, target):
     shape = 1, 7, 99, window[3]
