@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-arm test-clients test-recordings lint bench
+.PHONY: run test test-slow test-arm test-clients test-recordings lint bench
 
 run: $(VENV)/.run
 	$(BIN)/atoll run
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto -m "not slow"
+
+# Long sweeps and soaks.
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -n auto -m slow
 
 # Under qemu-user, unless this is an Arm machine.
 test-arm: $(VENV)/.dev

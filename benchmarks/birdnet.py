@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 import atoll.tflite
-from atoll import system
 from atoll.devices.delegate import litert
+from atoll.system import processor
 from benchmarks.timing import alternate
 
 RATE = 48_000
@@ -59,7 +59,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     # By default LiteRT refuses to give the inner tensor that holds the embeddings.
     preserving = partial(litert().Interpreter, experimental_preserve_all_tensors=True)
-    print(f"{system.processor_name()}, one thread, {len(song()) // RATE} s of sound")
+    print(f"{processor.processor_name()}, one thread, {len(song()) // RATE} s of sound")
     for method, theirs in (("analyze", litert().Interpreter), ("extract_embeddings", preserving)):
         with contextlib.redirect_stdout(io.StringIO()):
             calls = [getattr(recording(each), method) for each in (theirs, atoll.tflite.Interpreter)]

@@ -15,7 +15,7 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from atoll.system import processor_name, usable_cores
+from atoll.system.processor import processor_name, usable_cores
 from tests.corpus import ROOT
 
 IMAGES, MINUTES, RATE = 2000, 60, 44100

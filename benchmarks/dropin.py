@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 import atoll.tflite
-from atoll import system
 from atoll.devices.delegate import litert
+from atoll.system import processor
 from benchmarks.timing import Call, alternate
 from tests import corpus
 
@@ -51,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help="names in the corpus or paths; by default the whole corpus")
     names = parser.parse_args().models or corpus.cpu_models()
-    print(f"{system.processor_name()}, one thread, microseconds a call")
+    print(f"{processor.processor_name()}, one thread, microseconds a call")
     print(f"{'model':<40}" + f"{'LiteRT':>10}{'atoll':>10}{'ratio':>7}" * 2 + "  (plain, then resized)")
     ratios = {}
     for name in names:

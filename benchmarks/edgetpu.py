@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import atoll
-from atoll.system import processor_name
+from atoll.system.processor import processor_name
 from tests.edgetpu import models
 from tests.edgetpu.simulator import Machine
 

@@ -12,9 +12,9 @@ import re
 import shutil
 import subprocess
 
-from atoll.devices.cpu.kernels.depthwise import Depthwise
-from atoll.devices.cpu.kernels.dot import Dot
-from atoll.devices.cpu.targets import TARGETS
+from atoll.devices.cpu.generating.kernels.depthwise import Depthwise
+from atoll.devices.cpu.generating.kernels.dot import Dot
+from atoll.devices.cpu.generating.targets import TARGETS
 from tests.cpu import assembly
 
 # LLVM schedules a Cortex-A76 as if it were an A57. The Neoverse N1 is derived from it, and has its own model.

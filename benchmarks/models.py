@@ -18,9 +18,9 @@ import numpy as np
 
 import atoll
 from atoll import operators, system
-from atoll.compiler.specialise import specialise
 from atoll.devices.cpu import TARGET_NAMES, targets_here
 from atoll.operators.products import Product
+from atoll.passes.order import specialise
 from benchmarks import networks
 from benchmarks.peak import peak
 from benchmarks.peers import peers

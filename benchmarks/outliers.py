@@ -13,9 +13,9 @@ from unittest import mock
 import numpy as np
 
 import atoll
-from atoll.devices.cpu.kernels.outliers import Mending, Surveying
-from atoll.devices.cpu.kernels.transform import Transform
-from atoll.devices.cpu.targets import Vectors
+from atoll.devices.cpu.generating.kernels.outliers import Mending, Surveying
+from atoll.devices.cpu.generating.kernels.transform import Transform
+from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.kernel import Operand
 from benchmarks.timing import alternate
 

@@ -7,9 +7,9 @@ import ctypes
 import numpy as np
 from llvmlite import ir
 
-from atoll import system
-from atoll.devices.cpu import machine
-from atoll.devices.cpu.targets import TARGETS
+from atoll.devices.cpu.generating import machine
+from atoll.devices.cpu.generating.targets import TARGETS
+from atoll.system.memory import executable_memory
 from benchmarks.timing import seconds
 
 TURNS = 2_000_000
@@ -31,8 +31,8 @@ def peak(name: str, integer: bool) -> float:
     for place, sums in enumerate(loop.values):
         (memory + lanes * place).store(sums)
     v.finish()
-    image = machine.build([module], target)
-    code, zeros = system.executable_memory(image.code), np.zeros(count * lanes, np.int32)
+    [image] = machine.build([module], target)
+    code, zeros = executable_memory(image.code), np.zeros(count * lanes, np.int32)
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.ctypes.data + image.symbols["loop"])
     best = min(seconds(lambda: function(zeros.ctypes.data)) for _ in range(10))
     return TURNS * count * weights.lanes / best

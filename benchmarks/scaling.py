@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 import atoll
-from atoll import system
-from atoll.compiler.specialise import specialise
+from atoll.passes.order import specialise
+from atoll.system import processor
 from benchmarks.timing import Call, alternate, seconds
 
 TARGET = 11.0
@@ -56,7 +56,7 @@ def main() -> None:
     for dtype in ("int8", "float32"):
         rows[f"run {dtype}, batch 1"] = partial(running, dtype, (1, 56, 56, 24), (10, 56, 56, 24))
         rows[f"run {dtype}, 56x56 pixels"] = partial(running, dtype, (1, 56, 56, 24), (1, 160, 196, 24))
-    print(system.processor_name())
+    print(processor.processor_name())
     print(f"{'job':28}{'ms':>10}{'ten times it':>14}{'ratio':>8}")
     for name, measure in rows.items():
         small, large = measure()

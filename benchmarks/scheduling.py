@@ -13,7 +13,7 @@ from statistics import median
 import numpy as np
 
 import atoll
-from atoll import system
+from atoll.system import processor
 from benchmarks import peers
 from benchmarks.timing import Call, alternate
 from tests import agreement, corpus
@@ -21,7 +21,7 @@ from tests import agreement, corpus
 URGENT, BATCH = "mobilenet_v2_224_int8", "resnet50_224_int8"
 LARGE = (URGENT, BATCH, "mobilenet_v2_224_uint8", "movenet_lightning_192_int8", "resnet18_224_fp16")
 SMALL = ("mlperf_ad_int8", "microwakeword_okay_nabu_int8", "mlperf_kws_int8")
-CORES = system.usable_cores()
+CORES = processor.usable_cores()
 
 
 def compiled(name: str, **options: object) -> tuple[atoll.Net, np.ndarray]:
@@ -132,7 +132,7 @@ def deadline() -> None:
             except atoll.DeadlineError:
                 late.append((time.perf_counter() - start - timeout) * 1e3)
         # With no control, the device's own runner never looks at the clock.
-        bare = net.compilation.executable().steps[0].program.runner()
+        bare = net._first.programs[0].runner()
         calls = [lambda: net.run(x, timeout=60), lambda: bare([x], None, None)]  # noqa: B023
         times = alternate(calls, 31)
         print(
@@ -178,7 +178,7 @@ def main() -> None:
     names = parser.parse_args().parts or PARTS
     if unknown := set(names) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}")
-    print(f"{system.processor_name()}, {CORES} cores")
+    print(f"{processor.processor_name()}, {CORES} cores")
     for name in names:
         print(PARTS[name].__doc__)
         PARTS[name]()

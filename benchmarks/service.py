@@ -16,8 +16,8 @@ import numpy as np
 import zmq
 
 import atoll
-from atoll import system
 from atoll.formats.tflite import write
+from atoll.system import processor
 from benchmarks.timing import Call, alternate
 from tests import corpus
 from tests.service.camera import Camera
@@ -62,7 +62,7 @@ def measure(name: str, model: bytes, folder: str) -> None:
 
 
 def main() -> None:
-    print(f"{system.processor_name()}, one thread, median milliseconds")
+    print(f"{processor.processor_name()}, one thread, median milliseconds")
     print(f"{'model':<28}" + "".join(f"{way:>10}" for way in ("alone", "service", "Frigate", "bare")))
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-c", "from atoll.cli import main; main()", "serve", "--threads", "1"]

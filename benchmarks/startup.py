@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import median
 
 import atoll
-from atoll import system
+from atoll.system import processor
 from tests import corpus
 
 # Each says when it has its answer, and then waits to be measured.
@@ -116,7 +116,7 @@ def main() -> None:
     options = parser.parse_args()
 
     compileall.compile_dir(Path(atoll.__file__).parent, quiet=1)  # As installing does.
-    print(f"{system.processor_name()}, {options.threads} thread(s)")
+    print(f"{processor.processor_name()}, {options.threads} thread(s)")
     if not options.cold and not options.sharing:
         print(
             "| model | atoll ms | LiteRT ms | ratio | atoll MB | LiteRT MB | ratio |\n|---" + "|--:" * 6 + "|"

@@ -15,7 +15,7 @@ import atoll
 from atoll.devices.cpu import CpuDevice
 
 CORPUS = Path(os.environ.get("ATOLL_SHARED", Path(__file__).resolve().parents[2] / "shared")) / "models"
-PARTS = (("code",), ("calls", "tasks", "stages", "jumps"), ("weights",))
+PARTS = (("kernel",), ("calls", "tasks", "stages", "jumps"), ("weights",))
 
 
 class Hashing(CpuDevice):
@@ -25,8 +25,9 @@ class Hashing(CpuDevice):
     def compile(self, *arguments):
         artifact = super().compile(*arguments)
         for digest, sections in zip(self.digests, PARTS, strict=True):
-            for name in sections:
-                digest.update(artifact.sections[name])
+            for name, data in artifact.sections.items():
+                if name.startswith(sections):
+                    digest.update(data)
         return artifact
 
 

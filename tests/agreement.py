@@ -6,9 +6,11 @@ import zlib
 import numpy as np
 from PIL import Image
 
+import atoll
 from tests import corpus
 
 PHOTOS = ("parrot.jpg", "grace_hopper.bmp", "cat.bmp", "bird_segmentation.bmp")
+PRODUCTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL")
 SOUNDS = ("yes_1000ms.wav", "no_1000ms.wav")
 
 # The manifest's descriptions of preprocessing, by how they begin.
@@ -85,6 +87,13 @@ def disagreements(got, default, reference, *, quantized):
 
 def is_quantized(name):
     return not corpus.manifest()[name]["number_type"].startswith("float")
+
+
+def quantizes_activations(path):
+    """Whether any product in a model has float activations and integer weights."""
+    model = atoll.load(path)
+    nodes = (node for graph in model.graphs() for node in graph.nodes if node.operator in PRODUCTS)
+    return any((node.input(0).dtype.kind, node.input(1).dtype.kind) == ("f", "i") for node in nodes)
 
 
 def run_steps(runner, steps):

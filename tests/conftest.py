@@ -3,6 +3,10 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from atoll.devices import registry
+from atoll.store import shelves
+from atoll.store.signing import generate_keys
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -13,3 +17,26 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     """Keep the tests out of the user's own cache."""
     os.environ["ATOLL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty default cache, and no devices or warnings left over from other tests."""
+    monkeypatch.setenv("ATOLL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(shelves, "_reported", set())
+    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(registry, "_defaults", {})
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def keys():
+    return generate_keys()
+
+
+@pytest.fixture
+def model(tmp_path):
+    from tests.deployment import dense
+
+    (path := tmp_path / "model.tflite").write_bytes(dense())
+    return path

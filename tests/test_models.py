@@ -27,7 +27,8 @@ def test_agrees_with_litert_and_with_the_reference(name):
     if all(np.dtype(port["dtype"]).kind != "f" for port in entry["inputs"]) and "int" in entry["number_type"]:
         integers = [position for position, stack in enumerate(got) if stack.dtype.kind != "f"]
         assert_same([got[i] for i in integers], [reference[i] for i in integers])
-        assert_same(got, reference, 1e-5)
+        # An SSD's boxes are floats that come from `exp`, whose last bit differs between NumPy and our code.
+        assert_same(got, reference, 1e-6)
     net.reset()
     assert_same(net.run(*steps[0]), [stack[0] for stack in got])
 
@@ -59,8 +60,9 @@ def mask(answer, pixels):
 
 def pose(answer, points):
     wanted = [answer[f"{part}_y_x"] for part in ("nose", "left_eye", "right_eye")]
-    # LiteRT's own kernels are 0.01 apart here, and agreement allows twice their distance.
-    np.testing.assert_allclose(points[0, 0, :3, :2], wanted, atol=0.02)
+    # The output moves in steps of 0.0041. LiteRT's own kernels, which round differently, are two steps apart
+    # here, so the manifest's 0.01 leaves a third way of rounding no room. This is three steps.
+    np.testing.assert_allclose(points[0, 0, :3, :2], wanted, atol=0.0125)
 
 
 # By a key that only this kind of answer has; the first that is found applies.
@@ -106,7 +108,8 @@ def test_two_signatures_of_one_model():
         assert_same(decoder.run({"encoding_indices": indices}), list(wanted.values()), 1e-4)
 
 
-@pytest.mark.parametrize("name", ["mlperf_resnet8_fp32", "mlperf_kws_int8"])
+# The loop of precise_gru_while_fp32 holds a batch of 1 in a constant, so LiteRT refuses a larger one too.
+@pytest.mark.parametrize("name", ["basic_pitch_fp32", "mlperf_resnet8_fp32", "mlperf_kws_int8"])
 def test_each_row_of_a_larger_batch_is_as_it_is_alone(name):
     rows = [agreement.realistic_inputs(name, step)[0] for step in range(2)]
     alone = [np.concatenate(stack) for stack in agreement.run_steps(compiled(name), [[row] for row in rows])]

@@ -1,9 +1,10 @@
 """A fast runtime for neural networks on edge machines."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from atoll.errors import DeadlineError, DeviceError, Error, InputError, ModelError, PackageError
+from atoll.system import forks as _forks  # noqa: F401 (Its hooks must be in place before any late import.)
 from atoll.version import __version__
 
 if TYPE_CHECKING:
@@ -12,9 +13,9 @@ if TYPE_CHECKING:
     from atoll.devices.registry import register_device
     from atoll.formats import load
     from atoll.graph import Graph
+    from atoll.logs import set_verbosity
     from atoll.operators.custom import register_operator
     from atoll.runtime.compile import compile
-    from atoll.runtime.logs import set_verbosity
     from atoll.runtime.net import Net
     from atoll.runtime.pipeline import Pipeline
     from atoll.runtime.stream import Stream
@@ -27,7 +28,7 @@ _HOMES = {
     "Pipeline": "atoll.runtime.pipeline",
     "Stream": "atoll.runtime.stream",
     "register_operator": "atoll.operators.custom",
-    "set_verbosity": "atoll.runtime.logs",
+    "set_verbosity": "atoll.logs",
     "list_devices": "atoll.devices.manager",
     "load": "atoll.formats",
     "open_device": "atoll.devices.manager",
@@ -60,7 +61,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'atoll' has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(_HOMES[name]), name)

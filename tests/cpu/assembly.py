@@ -6,9 +6,9 @@ import numpy as np
 from llvmlite import ir
 
 import atoll
-from atoll.compiler.specialise import specialise
-from atoll.devices.cpu import generator, machine
+from atoll.devices.cpu.generating import generator, machine
 from atoll.devices.protocol import NEVER, Control, Options
+from atoll.passes.order import specialise
 
 # The input's shape, then each convolution's filter. One that starts with 1 is depthwise.
 LAYERS = {
@@ -37,7 +37,7 @@ def layer(name, kind):
 
 def kernels(graph, target):
     """Each distinct kernel of a graph, with its assembly."""
-    batches, *_ = generator.plan(specialise(graph), target, Options(), Control(attend_at=NEVER))
+    batches, *_ = generator.schedule(specialise(graph), target, Options(), Control(attend_at=NEVER))
     for key in dict.fromkeys(generator.key_of(launch) for batch in batches for launch in batch.launches):
         module = ir.Module()
         generator.emit(module, "kernel", key, target)

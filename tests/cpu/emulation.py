@@ -10,7 +10,7 @@ import functools
 import numpy as np
 from llvmlite import ir
 
-from atoll.devices.cpu.targets import TARGETS
+from atoll.devices.cpu.generating.targets import TARGETS
 from atoll.devices.fusion.language import I8, I16, I32, U8, U32, Value
 from atoll.devices.fusion.language.mathematics import Mathematics
 

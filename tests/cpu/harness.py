@@ -11,17 +11,18 @@ from unittest import mock
 import numpy as np
 
 import atoll
-from atoll import system
-from atoll.devices.cpu import CpuDevice, generator, targets_here
-from atoll.devices.cpu.lowering.widening import Widened
-from atoll.devices.cpu.processors import NEEDS
-from atoll.devices.cpu.program import CpuProgram
-from atoll.devices.cpu.targets import TARGETS
+from atoll.devices.cpu import CpuDevice, targets_here
+from atoll.devices.cpu.generating import generator
+from atoll.devices.cpu.generating.lowering.widening import Widened
+from atoll.devices.cpu.generating.targets import TARGETS
+from atoll.devices.cpu.running.program import CpuProgram
+from atoll.system import memory
+from atoll.system.processor import NEEDS
 from tests.cpu.emulation import stand_in
 from tests.cpu.paths import paths_of
 
 NATIVE = targets_here()
-EMULATED = [n for n in NEEDS if "avx2" in NEEDS[n].features and n not in NATIVE and "avx2" in NATIVE]
+EMULATED = [n for n in NEEDS if "avx2" in NEEDS[n][1] and n not in NATIVE and "avx2" in NATIVE]
 CHOSEN = os.environ.get("ATOLL_TARGETS", "").split()
 RUNNABLE = CHOSEN or EMULATED + NATIVE
 
@@ -49,14 +50,14 @@ class Watched(CpuDevice):
         self.paths, self.workspaces = set(), []
 
     def compile(self, graph, options, control=None):
-        def plan(*arguments, real=generator.plan):
+        def plan(*arguments, real=generator.schedule):
             planned = real(*arguments)
             self.paths |= paths_of(planned[0], arguments[1])
             return planned
 
         with (
             mock.patch.dict(TARGETS, {options.target: target_class(options.target)}),
-            mock.patch.object(generator, "plan", plan),
+            mock.patch.object(generator, "schedule", plan),
             mock.patch.object(Widened, "emit", autospec=True, side_effect=Widened.emit) as widened,
         ):
             artifact = super().compile(graph, options, control)
@@ -67,16 +68,18 @@ class Watched(CpuDevice):
         return True
 
     def load(self, artifact, options, graph):
-        def memory(nbytes):
+        def guarded_memory(nbytes):
             self.workspaces.append(guarded(np.full(nbytes, 0xFF, np.uint8)))
             return self.workspaces[-1]
 
         class Program(CpuProgram):
             def runner(self):
-                with mock.patch.object(system, "private_memory", memory):
+                with mock.patch.object(memory, "private_memory", guarded_memory):
                     return super().runner()
 
-        sections = {**artifact.sections, "weights": guarded(artifact.sections["weights"])}
+        sections = {
+            name: guarded(data) if "weights" in name else data for name, data in artifact.sections.items()
+        }
         return Program(artifact._replace(sections=sections), options)
 
 

@@ -1,9 +1,9 @@
 """Names for the ways through the code generator that a plan took, so that tests can insist on them."""
 
-from atoll.devices.cpu.kernels.depthwise import Depthwise
-from atoll.devices.cpu.kernels.elementwise import Elementwise
-from atoll.devices.cpu.kernels.reduction import Reduction
-from atoll.devices.cpu.kernels.transform import Transform
+from atoll.devices.cpu.generating.kernels.depthwise import Depthwise
+from atoll.devices.cpu.generating.kernels.elementwise import ElementwiseKernel
+from atoll.devices.cpu.generating.kernels.reduction import Reduction
+from atoll.devices.cpu.generating.kernels.transform import Transform
 from atoll.devices.fusion.expressions import Recipe
 
 
@@ -49,7 +49,7 @@ def _flags(kernel, views, target):
         )
     if isinstance(kernel, Reduction):
         yield "reduced down" if kernel._plan(target.lanes, views)[2] is None else "reduced along", True
-    if isinstance(kernel, Elementwise):
+    if isinstance(kernel, ElementwiseKernel):
         walk = kernel._walk(target.lanes, views, max(view.dtype.itemsize for view in views))[1]
         yield (
             "transposed blocks",

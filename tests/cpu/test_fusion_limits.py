@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import atoll
-from atoll.compiler.specialise import specialise
-from atoll.devices.fusion.lowering.algebra import simplified
+from atoll.passes.algebra import convolve_fewer_pixels
+from atoll.passes.order import specialise
 from tests.cpu.harness import RUNNABLE, Trial, assert_identical
 
 
@@ -63,13 +63,13 @@ def test_float_sums_keep_their_order_on_any_number_of_threads():
 
 
 def test_a_small_model_stays_on_the_callers_thread_unless_threads_are_asked_for(monkeypatch):
-    monkeypatch.setattr("atoll.system.usable_cores", lambda: 4)
+    monkeypatch.setattr("atoll.compiler.options.usable_cores", lambda: 4)
 
     def threads(size, **settings):
         b = atoll.Builder()
         graph = b.build(b.conv2d(b.input("x", (1, size, size, 32)), weights(32, 1, 1, 32)))
         net = atoll.compile(graph, devices=["cpu"], **settings)
-        return net.compilation.executable().steps[0].program.threads
+        return net._first.programs[0].threads
 
     assert (threads(32), threads(32, threads=2), threads(320)) == (1, 2, 4)
 
@@ -82,7 +82,9 @@ def test_a_pointwise_convolution_skips_pixels_that_repeat_others(activation):
     joined = b.concatenate([b.resize(b.mean(enlarged, (1, 2), keep_dims=True), (11, 16)), enlarged], 3)
     graph = b.build(b.conv2d(joined, weights(4, 1, 1, 18), weights(4), activation=activation))
     inputs = [
-        node.input(0).shape for node in simplified(specialise(graph)).nodes if node.operator == "CONV_2D"
+        node.input(0).shape
+        for node in convolve_fewer_pixels(specialise(graph)).nodes
+        if node.operator == "CONV_2D"
     ]
     assert inputs == [(2, 5, 7, 6), (2, 1, 1, 9), (2, 11, 16, 9)]
     values = np.random.default_rng(0).normal(0, 4, x.shape).astype(np.float32)

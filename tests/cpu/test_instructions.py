@@ -6,13 +6,13 @@ import re
 import pytest
 from llvmlite import ir
 
-from atoll.devices.cpu import machine
-from atoll.devices.cpu.driver import Driver
-from atoll.devices.cpu.kernels.depthwise import Depthwise
-from atoll.devices.cpu.kernels.dot import Dot
-from atoll.devices.cpu.processors import NEEDS
-from atoll.devices.cpu.targets import BASELINES, TARGETS
+from atoll.devices.cpu.generating import machine
+from atoll.devices.cpu.generating.driver import Driver
+from atoll.devices.cpu.generating.kernels.depthwise import Depthwise
+from atoll.devices.cpu.generating.kernels.dot import Dot
+from atoll.devices.cpu.generating.targets import BASELINES, TARGETS
 from atoll.devices.fusion.language import F32, I8, I16, I32, U8
+from atoll.system.processor import NEEDS
 from tests.cpu import assembly
 from tests.cpu.emulation import INSTRUCTIONS, PREFIX
 from tests.cpu.families import FAMILIES, Sample
@@ -89,8 +89,8 @@ def extensions_in(text, architecture):
 def test_no_instruction_needs_more_than_the_target_asks_of_the_processor(name):
     graphs = [Sample(family, number % 4).graph for number, family in enumerate(FAMILIES)]
     text = "".join(text for graph in graphs for _, text in assembly.kernels(graph, TARGETS[name]))
-    used = extensions_in(text, NEEDS[name].architecture)
-    assert not {key: line for key, line in used.items() if key not in NEEDS[name].features}
+    used = extensions_in(text, NEEDS[name][0])
+    assert not {key: line for key, line in used.items() if key not in NEEDS[name][1]}
     assert bool(used) == (TARGETS[name] not in BASELINES.values()), "the patterns have stopped matching"
 
 
@@ -98,16 +98,16 @@ def test_no_instruction_needs_more_than_the_target_asks_of_the_processor(name):
 def test_the_driver_runs_on_any_processor(name):
     module = ir.Module()
     Driver(module, TARGETS[name])
-    assert not extensions_in(machine.assembly(module, TARGETS[name]), NEEDS[name].architecture)
+    assert not extensions_in(machine.assembly(module, TARGETS[name]), NEEDS[name][0])
 
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_llvm_is_offered_only_what_the_target_asks_of_the_processor(name):
     renamed = {"bmi": "bmi1", "neon": "asimd", "dotprod": "asimddp"}
     offered = {renamed.get(each, each) for each in TARGETS[name].features if not each.startswith("fast-")}
-    assert offered <= {feature.replace("_", "") for feature in NEEDS[name].features}
+    assert offered <= {feature.replace("_", "") for feature in NEEDS[name][1]}
     assert TARGETS[name].processor in ("generic", "x86-64")
-    assert TARGETS[name].triple.startswith(NEEDS[name].architecture)
+    assert TARGETS[name].triple.startswith(NEEDS[name][0])
 
 
 def assembled(name, write, *dtypes):

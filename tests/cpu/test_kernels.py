@@ -8,7 +8,7 @@ import os
 
 import pytest
 
-from atoll.devices.cpu.targets import TARGETS
+from atoll.devices.cpu.generating.targets import TARGETS
 from tests.cpu.families import FAMILIES, Sample
 from tests.cpu.harness import RUNNABLE, Trial, assert_identical
 from tests.random_graphs import described

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
-from atoll import system
-from atoll.devices.cpu import machine
+from atoll.devices.cpu.generating import machine
 from atoll.devices.fusion.language import F32, I8, I16, I32, I64, U8
-from atoll.operators.arithmetic import saturate
+from atoll.graph.quantization import saturate
+from atoll.system import memory
 from tests.cpu.harness import RUNNABLE, target_class
 
 pytestmark = [pytest.mark.parametrize("name", RUNNABLE), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -47,8 +47,8 @@ def applied(name, function, *arrays, dtype=F32):
     with v.loop(arrays[0].size, step=v.lanes) as loop:
         (out + loop.index).store(function(v, *((each + loop.index).load(v.lanes) for each in inputs)))
     v.finish()
-    image = machine.build([module], target)
-    code = system.executable_memory(image.code)
+    [image] = machine.build([module], target)
+    code = memory.executable_memory(image.code)
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arrays))
     signature(code.ctypes.data + image.symbols["apply"])(*(array.ctypes.data for array in arrays))
     return arrays[-1][:size]

@@ -2,22 +2,21 @@
 
 import ctypes
 import itertools
-import mmap
 
 import numpy as np
 import pytest
 from llvmlite import ir
 
-from atoll import system
-from atoll.devices.cpu import machine
-from atoll.devices.cpu.batches import Batch
-from atoll.devices.cpu.frames import Base
-from atoll.devices.cpu.memory import place_buffers
-from atoll.devices.cpu.targets import TARGETS
+from atoll.devices.cpu.generating import machine
+from atoll.devices.cpu.generating.batches import Batch
+from atoll.devices.cpu.generating.memory import place_buffers
+from atoll.devices.cpu.generating.targets import TARGETS
+from atoll.devices.cpu.running.interface import Base
 from atoll.devices.fusion.kernel import Launch
 from atoll.devices.fusion.language import F32, I32, U8
 from atoll.devices.fusion.memory import ALIGNMENT
 from atoll.devices.fusion.views import View
+from atoll.system.memory import executable_memory
 from tests.cpu.harness import NATIVE
 
 
@@ -85,17 +84,16 @@ def module_with_constants(target, number):
 
 
 @pytest.mark.parametrize("name", NATIVE)
-def test_linked_code_finds_its_constants_and_functions_across_pages(name):
-    image = machine.build([module_with_constants(TARGETS[name], n) for n in range(50)], TARGETS[name])
-    assert image.code.size > 8192
-    for code in [system.executable_memory(image.code) for _ in range(2)]:
-        assert code.ctypes.data % mmap.PAGESIZE == 0
-        for number in range(50):
-            function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(
-                code.ctypes.data + image.symbols[f"f{number}"]
-            )
+def test_images_find_their_constants_and_functions_wherever_they_are_laid(name):
+    images = machine.build([module_with_constants(TARGETS[name], n) for n in range(50)], TARGETS[name])
+    starts = np.cumsum([0, *(image.code.size for image in images)]).tolist()
+    assert starts[-1] > 8192
+    for gap in (0, 64, 4032):
+        code = executable_memory(b"".join([bytes(gap), *(image.code for image in images)]))
+        for number, image in enumerate(images):
+            address = code.ctypes.data + gap + starts[number] + image.symbols[f"f{number}"]
             out = np.zeros(4, F32)
-            assert function(out.ctypes.data) == 2 * number
+            assert ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(address)(out.ctypes.data) == 2 * number
             np.testing.assert_array_equal(out, np.arange(4) * 1.5 + number)
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import atoll
 from atoll import operators
-from atoll.devices.cpu.kernels.outliers import DIRECT, Mending
-from atoll.devices.cpu.lowering import graphs
+from atoll.devices.cpu.generating.kernels.outliers import DIRECT, Mending
+from atoll.devices.cpu.generating.lowering import graphs
 from tests import agreement, corpus
 from tests.cpu.harness import NATIVE, RUNNABLE, Trial
 
@@ -52,7 +52,7 @@ def convolution(shape, weights, **options):
 def assert_unspoiled(got, graph, x, tolerance=1e-5):
     """Each output is as exact as its own window allows, and is infinite or NaN only by that window."""
     [node] = graph.nodes
-    operator = operators.lookup(node.operator)
+    operator = operators.operator_of(node)
     x, w = x.astype(float), operator.operands(node)[1].data.astype(float)
     wanted = operator.sums(node, x, w)
     finite = np.isfinite(wanted)

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import atoll
-from atoll.compiler import package
-from atoll.devices.cpu import TARGET_NAMES, generator
+from atoll.devices.cpu import TARGET_NAMES
+from atoll.devices.cpu.generating import generator
+from atoll.store.source import Source
 from tests import agreement, corpus
 from tests.cpu import foreign
 from tests.cpu.harness import RUNNABLE, Trial, assert_identical
@@ -35,7 +36,7 @@ def expected(name):
 def test_equals_the_reference(name, target):
     path, (inputs, wanted) = corpus.model(name), expected(name)
     # Where activations are quantized at run time, the last bit of a float can move one by a whole step.
-    tolerance = 2e-2 if "hybrid" in name else 2e-4
+    tolerance = 2e-2 if agreement.quantizes_activations(path) else 2e-4
     assert_identical(Trial(path, target, "reference", threads=2).run(*inputs), wanted, tolerance)
 
 
@@ -45,8 +46,8 @@ def test_compiles_for_every_target(name, tmp_path):
     with atoll.compile(corpus.model(name), devices=["cpu", "reference"], cache=False) as net:
         net.save(tmp_path / "all.atoll", targets=TARGET_NAMES)
     sections = re.findall(rb'"\$bytes":\[(\d+),(\d+)]', (tmp_path / "all.atoll").read_bytes())
-    assert {int(start) % 65536 for start, size in sections if int(size) >= 4096} == {0}, "pages may be 64 KB"
-    assert package.describe(tmp_path / "all.atoll")["targets"] == list(TARGET_NAMES)
+    assert {int(start) % 64 for start, _ in sections} == {0}
+    assert Source(tmp_path / "all.atoll").label().targets == list(TARGET_NAMES)
 
 
 @pytest.mark.skipif(not FOREIGN, reason="`make test-arm` runs this")

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import atoll
-from atoll.compiler.specialise import specialise
 from atoll.devices.cpu import CpuDevice
 from atoll.devices.protocol import Control, Options
+from atoll.passes.order import specialise
 from tests.cpu.families import Sample
 from tests.cpu.harness import assert_identical
 from tests.running import on_reference

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import atoll
-from atoll.compiler.specialise import specialise
 from atoll.devices.protocol import Control, Options
 from atoll.devices.reference import ReferenceDevice
+from atoll.passes.order import specialise
 
 
 def program(graph):

@@ -8,7 +8,8 @@ from flatbuffers import flexbuffers
 import atoll
 from atoll.devices.edgetpu.package import ChipPackage
 from atoll.devices.edgetpu.schema import SCHEMA, unwrap
-from atoll.graph import Graph, Node, Tensor
+from atoll.formats.tflite.saving import SavableModel
+from atoll.graph import Node, Tensor
 from tests import corpus
 
 OPERATOR = "edgetpu-custom-op"
@@ -36,7 +37,9 @@ def bare_graph(options, rows=1):
         [Tensor(layer.name, (rows, layer.elements * layer.count), layer.dtype) for layer in layers]
         for layers in (main.inputs, ordered)
     )
-    return Graph(inputs, outputs, [Node(OPERATOR, list(inputs), list(outputs), {"custom_options": options})])
+    return SavableModel(
+        inputs, outputs, [Node(OPERATOR, list(inputs), list(outputs), {"custom_options": options})]
+    )
 
 
 def noise(net, seed=0):
@@ -111,4 +114,4 @@ def expected(x, y="y", size=None):
 def twin(size=16):
     """A model for the CPU with the ports of `small`. It gives its input, so its answers can be told apart."""
     x, y = (Tensor(name, (1, size), np.dtype(np.uint8)) for name in "xy")
-    return Graph([x], [y], [Node("RESHAPE", [x], [y], {"new_shape": (1, size)})])
+    return SavableModel([x], [y], [Node("RESHAPE", [x], [y], {"new_shape": (1, size)})])

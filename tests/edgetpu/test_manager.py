@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import atoll
+from atoll import logs
 from atoll.compiler.signing import generate_keys
 from atoll.devices import manager
 from atoll.devices.edgetpu.options import EdgeTpuOptions
 from atoll.devices.protocol import HOST
-from atoll.runtime import logs
 from tests.edgetpu import models
 from tests.edgetpu.simulator import FIRMWARE, eventually
 

@@ -12,6 +12,11 @@ from tests.formats.support import decode, encode, in_atoll, in_both, in_litert, 
 X = noise((1, 32))
 
 
+def numbered(model):
+    """The tensors of the main graph, in the order of the file."""
+    return model.numbered[model]
+
+
 def dense(weights=None):
     """The record of one FULLY_CONNECTED, whose tensors are input, weights, bias and output."""
     b = atoll.Builder()
@@ -51,7 +56,7 @@ def test_corpus_models_are_read_as_litert_reads_them(name):
     data = corpus.model(name).read_bytes()
     graph, runner = read(data), interpreter(data)
     for detail in runner.get_tensor_details():
-        tensor, parameters = graph.numbered[detail["index"]], detail["quantization_parameters"]
+        tensor, parameters = numbered(graph)[detail["index"]], detail["quantization_parameters"]
         assert (tensor.name, tensor.dtype) == (detail["name"], detail["dtype"])
         assert (tensor.signature or tensor.shape) == tuple(detail["shape_signature"])
         assert (tensor.quantization.scales if tensor.quantization else ()) == tuple(parameters["scales"])
@@ -99,11 +104,11 @@ def test_a_file_cut_anywhere_is_refused():
 
 def test_constants_are_read_only_views_unless_unaligned():
     data = bytearray(encode(dense()))
-    weights = read(data).numbered[1].data
+    weights = numbered(read(data))[1].data
     assert np.shares_memory(weights, np.frombuffer(data, np.uint8)) and not weights.flags.writeable
-    shifted = read(memoryview(b"\0" + data)[1:]).numbered[1].data
+    shifted = numbered(read(memoryview(b"\0" + data)[1:]))[1].data
     assert shifted.flags.aligned and (shifted == weights).all()
-    assert not np.shares_memory(atoll.load(data).numbered[1].data, np.frombuffer(data, np.uint8))
+    assert not np.shares_memory(numbered(atoll.load(data))[1].data, np.frombuffer(data, np.uint8))
 
 
 def test_custom_options_may_follow_the_flatbuffer():
@@ -138,7 +143,7 @@ def test_what_old_converters_leave_out_or_leave_in_changes_nothing():
     main(record)["tensors"][3]["quantization"] = {"scale": [0.0], "zero_point": [0]}
     store(record, 3, bytes(16), shape=[-1, 4])
     np.testing.assert_array_equal(in_atoll(encode(record), X)[0], wanted)
-    assert [tensor.quantization for tensor in read(encode(record)).numbered] == [None] * 4
+    assert [tensor.quantization for tensor in numbered(read(encode(record)))] == [None] * 4
 
 
 @pytest.mark.parametrize(("side", "index"), [("inputs", 1), ("inputs", 9), ("outputs", 9)])
@@ -167,7 +172,7 @@ def test_a_bias_may_carry_its_filters_axis_and_one_zero_point():
 )
 def test_narrow_types_are_widened_and_written_back(kind, data, values):
     graph = read(encode(unary("CAST", {"shape": [len(values)], "type": kind}, data)))
-    assert graph.numbered[0].data.tolist() == values
+    assert numbered(graph)[0].data.tolist() == values
     record = decode(graph)
     assert (main(record)["tensors"][0]["type"], list(record["buffers"][1]["data"])) == (kind, data)
 
@@ -184,7 +189,7 @@ def test_a_constant_without_numbers_is_read_but_neither_run_nor_written(kind):
 
 def test_bools_are_zero_or_one():
     graph = read(encode(unary("CAST", {"shape": [3], "type": "BOOL"}, [0, 1, 255])))
-    assert graph.numbered[0].data.view(np.uint8).tolist() == [0, 1, 1]
+    assert numbered(graph)[0].data.view(np.uint8).tolist() == [0, 1, 1]
 
 
 def test_four_bit_weights_run_as_in_litert():

@@ -308,7 +308,7 @@ def test_the_newest_versions_are_literts():
 )
 def test_a_newer_version_is_refused(code, newest):
     assert (
-        read(encode({**dense(), "operator_codes": [{**code, "version": newest}]})).nodes[0].version == newest
+        newest in read(encode({**dense(), "operator_codes": [{**code, "version": newest}]})).versions.values()
     )
     with pytest.raises(atoll.ModelError, match=f"has version {newest + 1}"):
         read(encode({**dense(), "operator_codes": [{**code, "version": newest + 1}]}))
@@ -320,7 +320,7 @@ def test_versions_of_unused_operators_and_of_other_peoples_are_let_be():
         {"builtin_code": CODES["CUSTOM"], "custom_code": "Theirs", "version": 5},
         {"builtin_code": CODES["ADD"], "version": 99},
     ]
-    assert read(write(read(encode(record)))).nodes[0].version == 5
+    assert 5 in read(write(read(encode(record)))).versions.values()
 
 
 def test_a_detector_takes_tensorflows_notes_but_no_unknown_option():

@@ -8,7 +8,8 @@ from flatbuffers import flexbuffers
 
 import atoll
 from atoll.formats.tflite import read, write, writer
-from atoll.graph import Graph, Node, Tensor
+from atoll.formats.tflite.saving import SavableModel
+from atoll.graph import Node, Tensor
 from tests import corpus
 from tests.formats.support import decode, in_both, in_litert, interpreter, noise
 
@@ -42,8 +43,10 @@ def test_litert_gives_the_same_result_for_a_model_written_back(name):
         np.testing.assert_array_equal(after, before)
     again = read(written)
     assert (again.metadata, again.attachments) == (graph.metadata, graph.attachments)
-    assert [tensor.name for tensor in again.numbered] == [tensor.name for tensor in graph.numbered]
-    assert [node.version for node in again.nodes] == [node.version for node in graph.nodes]
+    assert [tensor.name for tensor in again.numbered[again]] == [
+        tensor.name for tensor in graph.numbered[graph]
+    ]
+    assert list(again.versions.values()) == list(graph.versions.values())
     assert write(again) == written
 
 
@@ -74,7 +77,7 @@ def test_the_appended_archive_counts_its_offsets_from_the_start_of_the_file():
 
 def bare(operator="ADD", **attributes):
     x, y = (Tensor(name, (2,), np.dtype("float32")) for name in "xy")
-    return Graph([x], [y], [Node(operator, [x, x], [y], attributes)])
+    return SavableModel([x], [y], [Node(operator, [x, x], [y], attributes)])
 
 
 def test_a_graph_needs_no_more_than_its_nodes():
@@ -89,7 +92,7 @@ def test_a_custom_operators_attributes_become_its_options():
 @pytest.mark.parametrize(
     ("graph", "message"),
     [
-        (bare(stride=2), "no attribute 'stride'"),
+        (bare(stride=2), "cannot say ADD's attribute 'stride'"),
         (bare("Mine", what=object()), "numbers, text or lists"),
         (bare("STABLEHLO_GATHER"), "does not support: STABLEHLO_GATHER"),
     ],

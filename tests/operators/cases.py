@@ -88,7 +88,7 @@ def conversions():
     yield case("QUANTIZE", fed((2, 3, 5)), out=channels)
     yield case("DEQUANTIZE", fed((2, 3, 5), channels), out=F32)
     yield case("DEQUANTIZE", fixed((2, 3, 5), channels), out=F32)
-    yield case("DEQUANTIZE", fixed((3, 5), Form("int8", 0.3, storage="INT4"), -8, 7), out=F32)
+    yield case("DEQUANTIZE", fixed((3, 5), Form("int8", 0.3, storage="int4"), -8, 7), out=F32)
     yield case("DEQUANTIZE", fed((21,), F16), out=F32)
     forms = (F32, F16, I32, I64, BOOL, U8, Form("int16"), Form("int8"))
     for source in forms:
@@ -115,7 +115,7 @@ def layer(name, x, weights, axis, *, before=None, **attributes):
     def biases(form, dtype, limit):
         return fixed((count,), Form(dtype, tuple(form.scale * s for s in scales)), -limit, limit)
 
-    int8, int4 = Form("int8", scales, 0, axis), Form("int8", tuple(s * 16 for s in scales), 0, axis, "INT4")
+    int8, int4 = Form("int8", scales, 0, axis), Form("int8", tuple(s * 16 for s in scales), 0, axis, "int4")
     yield make(F32, fixed(weights), fixed((count,)), **RELU6)
     yield make(I8, fixed(weights, int8, -127), biases(I8, "int32", 3000), **RELU6)
     yield make(I8, fixed(weights, int8, -127), biases(I8, "int32", 3000), xnnpack=True, steps=0)
@@ -322,7 +322,7 @@ def indexing():
     ids, rows = given([3, 0, 3, 4]), (0.1, 0.2, 0.3, 0.4, 0.5)
     for table in (F32, Form("int8", 0.1), Form("uint8", 0.1), Form("int8", rows)):
         yield case("EMBEDDING_LOOKUP", ids, fixed((5, 2, 4), table), out=F32)
-    yield case("EMBEDDING_LOOKUP", ids, fixed((5, 8), Form("int8", rows, storage="INT4"), -7, 7), out=F32)
+    yield case("EMBEDDING_LOOKUP", ids, fixed((5, 8), Form("int8", rows, storage="int4"), -7, 7), out=F32)
     for combiner in ("SUM", "MEAN", "SQRTN"):
         places = given([[0, 0], [0, 1], [2, 0], [2, 3]])
         yield case(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import atoll
-from atoll.compiler.specialise import specialise
+from atoll.passes.order import specialise
 from tests.running import assert_same, in_litert, on_defaults, on_reference, operators_of
 
 NAME = "TFLite_Detection_PostProcess"

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import atoll
-from atoll.compiler import emitter
-from atoll.compiler.specialise import specialise
 from atoll.graph import Quantization, Tensor
 from atoll.operators import lookup, recurrent
 from atoll.operators.arithmetic import NUMPY
+from atoll.passes import simplifier
+from atoll.passes.order import specialise
 from tests.running import assert_same, in_litert, noise, on_defaults, on_reference, operators_of
 
 BATCH, STEPS, DEPTH, UNITS = 2, 4, 5, 6
@@ -230,7 +230,7 @@ def test_a_sequence_too_long_to_unroll_gives_the_same_in_a_loop(make, monkeypatc
 
 def test_a_model_that_is_already_large_unrolls_no_more(monkeypatch):
     graph = lstm("float", STEPS)
-    monkeypatch.setattr(emitter, "EXPANDED_STEPS", 0)
+    monkeypatch.setattr(simplifier, "EXPANDED_STEPS", 0)
     assert operators_of(specialise(graph)) == operators_of(graph)
     check(graph, 2e-5)
 
@@ -281,5 +281,5 @@ def test_fixed_multiply_equals_the_64_bit_product():
     random = np.random.default_rng(0)
     a = np.append(random.integers(-(2**30), 2**30, 5000), [0, -1, 2**15, -(2**15), 2**30, -(2**31)])[:, None]
     b = np.append(random.integers(2**30, 2**31, 50), [0, 2**30, 2**31 - 1])
-    got = lookup("FIXED_MULTIPLY").formula(NUMPY, {}, a.astype(np.int32), b.astype(np.int32))
+    got = lookup("FIXED_MULTIPLY").formula(NUMPY, a.astype(np.int32), b.astype(np.int32))
     np.testing.assert_array_equal(got, (a * b + 2**30) >> 31)

@@ -21,8 +21,9 @@ def scattered(array):
 
 @pytest.mark.parametrize("case", of_family(operators.Selection), ids=str)
 def test_selections_are_views(case):
-    node, operator = case.node(), operators.lookup(case.operator)
+    node = case.node()
     operators.infer(node)
+    operator = operators.operator_of(node)
     x = scattered(case.arrays[operator.source])
     for view, wanted in zip(operator.views(node, x), case.evaluate(), strict=True):
         assert view.size == 0 or np.may_share_memory(view, x)
@@ -35,7 +36,7 @@ def test_pieces_are_views_that_cover_the_output_once(case):
     operators.infer(node)
     inputs = [scattered(array) for array in case.arrays]
     writes = scattered(np.zeros(node.output.shape, np.int32))
-    for target, source in operators.lookup(case.operator).pieces(node, writes, *inputs):
+    for target, source in operators.operator_of(node).pieces(node, writes, *inputs):
         target += 1
         if source.ndim and source.size:
             assert source.shape == target.shape

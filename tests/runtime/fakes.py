@@ -2,12 +2,15 @@
 
 import threading
 import time
+from functools import partial
 
 import numpy as np
 
-from atoll.compiler.executable import Executable, Port, Step
+from atoll.compiler.plan import Plan, Step, Subject
+from atoll.compiler.ports import Port
 from atoll.devices.protocol import Options, Program, Unit
 from atoll.errors import DeviceError
+from atoll.runtime.instance import Instance
 from atoll.runtime.net import Net
 
 PATIENCE = 30  # Seconds that only a hang would use up.
@@ -99,38 +102,32 @@ class Accelerated(Doubler):
         return run
 
 
-def executable(programs, stateful=False, has_fallback=False, names=("x", "y")):
+def instance(programs, stateful, threads, max_idle, names=("x", "y")):
     x, y = (Port(name, None, None, (1,), None, None, np.dtype(np.int32), None, None, False) for name in names)
     slots = [(0,), *((n,) for n in range(2, len(programs) + 1)), (1,)]
     if stateful:
         slots = [(0, 1), (2, 3)]
-    steps = tuple(
-        Step("fake", ("MUL",), ((n,),), "a test", program, slots[n], slots[n + 1], False)
-        for n, program in enumerate(programs)
-    )
+    numbers = range(len(programs))
+    steps = [Step("fake", ("MUL",), "a test", ((n,),), False, slots[n], slots[n + 1]) for n in numbers]
     states = (("sum", number(0)),) if stateful else ()
-    nodes = [("MUL", f"node{n}") for n in range(len(programs))]
-    return Executable(
-        (x,), (y,), states, steps, len(programs) + 3, False, has_fallback=has_fallback, nodes=nodes
-    )
+    plan = Plan.of(steps, [x], [y], states, Subject([("MUL", f"node{n}") for n in numbers]))
+    return Instance(plan, programs, threads, max_idle)
 
 
-class FakeCompilation:
-    def __init__(self, options, spare):
-        self.options, self.spare = options, spare
+class FakeNet(Net):
+    """Its source is a function that makes its instance."""
 
-    def fallback(self, input_shapes=None, control=None):
-        return self.spare
-
-    def close(self):
-        pass
+    def _load(self, source, options, control):
+        return source(self._max_idle)
 
 
 def fake_net(*programs, stateful=False, spare=None, threads=1, preference="latency", names="xy", **settings):
-    compilation = FakeCompilation(
-        Options(threads=threads, preference=preference), spare and executable([spare], stateful)
-    )
-    return Net(compilation, executable(programs, stateful, spare is not None, names), **settings)
+    def first(max_idle):
+        made = instance(programs, stateful, threads, max_idle, names)
+        made.fallback = spare and (partial(instance, [spare], stateful, threads), None)
+        return made
+
+    return FakeNet(first, Options(threads=threads, preference=preference), **settings)
 
 
 def held(program):

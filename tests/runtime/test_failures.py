@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import numpy as np
@@ -201,8 +202,8 @@ def test_soak(caplog):
         with ThreadPoolExecutor(8) as pool:
             assert sum(pool.map(client, range(first, first + 8))) > 0
         for net in (*doublers, counter):
-            for step in net._core.first.executable.steps:
-                step.program.begun.clear()
+            for program in net._first.programs:
+                program.begun.clear()
         gc.collect()
         return sys.getallocatedblocks()
 
@@ -211,3 +212,30 @@ def test_soak(caplog):
     assert counter.run(number(0))[0] == counted[0]
     # Threads come and go, at some dozens of blocks each. A leak of one object a request would be thousands.
     assert min(blocks[-3:]) - max(blocks[:3]) < 1000
+
+
+@pytest.mark.parametrize("end", ["close", "drop", "fps=0"])
+def test_a_claim_ends_with_its_net(end):
+    camera, other = fake_net(Doubler()), fake_net(Doubler())
+    camera.set_timing(fps=0.01, longest=1)
+    other.set_timing(longest=200)
+    camera.run(number(1))
+    kept = camera.submit(number(1))  # A future keeps its request, and with that the declaration.
+    kept.result(PATIENCE)
+    with pytest.raises(DeadlineError, match="lower priority"):
+        other.run(number(1))
+    if end == "drop":
+        alive = weakref.ref(camera)
+        del camera
+        until(lambda: alive() is None)
+    else:
+        camera.close() if end == "close" else camera.set_timing(fps=0)
+    assert other.run(number(1))[0] == 2
+
+
+def test_work_that_a_frame_can_pause_is_never_refused():
+    camera, batch = fake_net(Doubler(), priority="high"), fake_net(Doubler(), priority="low")
+    camera.set_timing(fps=0.01, longest=1)
+    batch.set_timing(longest=200)
+    for _ in range(3):
+        assert camera.run(number(1))[0] == batch.run(number(1))[0] == 2

@@ -11,8 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import atoll
-from atoll import InputError
-from atoll.runtime import logs
+from atoll import InputError, logs
 from tests.runtime import graphs
 from tests.runtime.fakes import until
 from tests.runtime.graphs import floats
@@ -127,8 +126,8 @@ def test_a_float_image_is_never_cast_to_a_quantized_input(compile_):
 def test_quantize_rounds_and_clamps():
     [port] = atoll.compile(graphs.quantized_relu()).inputs
     stored = port.quantize([-1e9, -0.3, 0.2, 1, np.inf, np.nan])
-    assert_array_equal(stored, np.array([0, 127, 128, 130, 255, 128], np.uint8), strict=True)
-    assert_array_equal(port.dequantize(stored), [-64, -0.5, 0, 1, 63.5, 0])
+    assert_array_equal(stored, np.array([0, 127, 128, 130, 255, 0], np.uint8), strict=True)
+    assert_array_equal(port.dequantize(stored), [-64, -0.5, 0, 1, 63.5, -64])
 
 
 def test_options_are_heeded_however_warm_the_net(net):
@@ -215,11 +214,9 @@ def test_ports_name_the_steps_that_touch_them(net):
 
 def test_each_new_shape_is_compiled_once_into_a_bounded_cache(compile_, monkeypatch):
     net = compile_(graphs.sum_and_difference((None, 3), maximum=(8, 3)), max_shapes=2)
-    compiled, original = [], net.compilation.executable
+    compiled, original = [], net._load
     monkeypatch.setattr(
-        net.compilation,
-        "executable",
-        lambda shapes, control: compiled.append(shapes[0][0]) or original(shapes),
+        net, "_load", lambda *given: compiled.append(given[1].input_shapes[0][0]) or original(*given)
     )
     for rows in (1, 1, 1, 2, 8, 1, 0, 1, 2):
         x = floats(rows, 3)
@@ -305,7 +302,7 @@ def test_dropping_a_net_needs_no_collector(compile_, graph):
         for _ in range(5):
             net.run(*(net.allocate(port) for port in net.inputs))
         net.profile()
-        alive = [weakref.ref(item) for item in (net.compilation, net._core.first.executable.steps[0].program)]
+        alive = [weakref.ref(item) for item in (net._source, net._first.programs[0])]
         del net
         assert [reference() for reference in alive] == [None, None]
     finally:

@@ -17,8 +17,8 @@ from tests.runtime.fakes import Doubler, fake_net, held, number, until
 """
 
 
-def output_of(script):
-    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", START + textwrap.dedent(script)]
+def output_of(script, start=START):
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", start + textwrap.dedent(script)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=200)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.split()
@@ -83,3 +83,55 @@ def test_ctrl_c_ends_a_run(paused):
     print(fake_net(Doubler()).run(number(2), priority="high")[0][0])
     """
     assert output_of(script) == ["interrupted", "1.0", "4"]
+
+
+FORKING = """
+def forked(work):
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        work()
+        os._exit(0)
+    return os.waitpid(child, 0)[1]
+"""
+
+
+def test_a_child_forked_while_another_thread_compiles_can_compile():
+    script = """
+    small, large, stop = graphs.convolutions(1, 8), graphs.convolutions(2, 9), []
+    atoll.compile(small, cache=False)
+    def compiling():
+        while not stop:
+            atoll.compile(large, cache=False)
+    (thread := threading.Thread(target=compiling)).start()
+    print(*{time.sleep(n / 300) or forked(lambda: atoll.compile(small, cache=False)) for n in range(8)})
+    stop.append(1)
+    """
+    assert output_of(FORKING + textwrap.dedent(script)) == ["0"]
+
+
+@pytest.mark.parametrize("delay", [0.005, 0.05, 0.2])
+def test_a_child_forked_while_another_thread_first_imports_can_import(delay):
+    script = f"""
+    def work():
+        b = atoll.Builder()
+        atoll.compile(b.build(b.relu(b.input("x", (4,)))), cache=False).submit([1, 2, 3, 4]).result()
+    threading.Thread(target=work).start()
+    time.sleep({delay})
+    start = time.monotonic()
+    print(forked(work), time.monotonic() - start < atoll.system.forks.IMPORT_PATIENCE)
+    """
+    start = "import os, signal, threading, time, atoll, logging\n"
+    assert output_of(FORKING + textwrap.dedent(script), start) == ["0", "True"]
+
+
+def test_generated_code_runs_where_memory_may_not_become_executable():
+    script = """
+    import ctypes
+    if ctypes.CDLL(None).prctl(65, 1, 0, 0, 0):  # PR_SET_MDWE, as systemd's MemoryDenyWriteExecute sets it.
+        raise SystemExit(print("unknown"))
+    net = atoll.compile(graphs.convolutions(1), cache=False, threads=2)
+    print(net.plan[0].device, net.run(net.allocate("x"))[0].any())
+    """
+    if (printed := output_of(script)) == ["unknown"]:
+        pytest.skip("this needs Linux 6.3")
+    assert printed == ["cpu", "False"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import threading
 import time
 import weakref
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 from atoll import DeadlineError, DeviceError, InputError, ModelError, Pipeline
+from atoll.devices.protocol import Buffer
 from tests.runtime.fakes import PATIENCE, Accelerated, Doubler, Stick, fake_net, held, number, until
 
 pytestmark = pytest.mark.usefixtures("two_cores")
@@ -357,3 +359,90 @@ def test_segments_that_do_not_join_are_refused():
     second.inputs = (second.inputs[0]._replace(shape=(2,)),)
     with pytest.raises(ModelError, match="segment 1 reads"):
         Pipeline([first, second])
+
+
+@pytest.mark.parametrize("kind", ["allocated", "view", "after a fence", "after a request"])
+def test_a_request_sees_its_inputs_as_they_were_at_the_call(kind):
+    program, fence = Doubler(), Future()
+    net, first = occupied(program)
+    frame = net.allocate("x", (3,))[1:2] if kind == "view" else net.allocate("x")
+    after = {"after a fence": fence, "after a request": net.submit(number(0), out=[number(0)])}.get(kind)
+    futures = []
+    for value in range(8):
+        frame[...] = value
+        futures.append(net.submit(frame, after=after))
+    fence.set_result(None)
+    program.gate.set()
+    assert list(map(answer, [first, *futures])) == [0, *range(0, 16, 2)]
+
+
+def test_without_a_copy_inputs_are_read_when_the_request_starts():
+    net, fence, frame = fake_net(Doubler()), Future(), number(1)
+    future = net.submit(frame, after=fence, copy=False)
+    frame[...] = 5
+    fence.set_result(None)
+    assert answer(future) == 10
+
+
+def test_an_input_may_be_filled_further_up_the_chain():
+    net, fence, rows = fake_net(Doubler()), Future(), np.zeros((3, 1), np.int32)
+    first = net.submit(number(3), out=[rows[0]], after=fence)
+    second = net.submit(number(5), out=[rows[1]], after=first)
+    filled, unfilled = net.submit(rows[0], after=second), net.submit(rows[2], after=second)
+    rows[2] = 100
+    fence.set_result(None)
+    assert (answer(filled), answer(unfilled)) == (12, 0)
+
+
+def test_a_chain_costs_the_same_for_each_request_however_long_it_is():
+    def calls_for_each(count):
+        net, calls = fake_net(Doubler(), max_queued=count), itertools.count()
+        future = fence = Future()
+        for _ in range(count):
+            future = net.submit(number(1), after=future)
+        until(lambda: len(net._queues[None]._waiting) == count)
+        monkeypatch = pytest.MonkeyPatch()
+        getter = lambda ticket, name: next(calls) < 0 or object.__getattribute__(ticket, name)  # noqa: E731
+        monkeypatch.setattr(type(future), "__getattribute__", getter, raising=False)
+        try:
+            fence.set_result(None)
+            assert answer(future) == 2
+        finally:
+            monkeypatch.undo()
+        return next(calls) / count
+
+    assert calls_for_each(600) < 1.2 * calls_for_each(100)
+
+
+class Remote(Buffer):
+    def __init__(self, values):
+        self.values, self.shape, self.dtype = values, values.shape, values.dtype
+
+    def numpy(self):
+        return self.values.copy()
+
+    def write(self, array):
+        self.values[...] = array
+
+    def copy(self):
+        return Remote(self.numpy())
+
+
+def test_a_devices_own_buffers_go_straight_to_it_and_through_the_host_to_others():
+    program, seen = Doubler(), []
+
+    def compute(inputs, outputs, control):
+        seen.append((inputs[0], outputs[0]))
+        outputs[0].write(inputs[0].numpy() * 2)
+        return [outputs[0]]
+
+    program.compute, program.accepts = compute, lambda buffer: True
+    program.allocate = lambda shape, dtype: Remote(np.zeros(shape, dtype))
+    own, other = fake_net(program), fake_net(Doubler())
+    x, y = own.allocate("x", device="fake"), own.allocate("y", device="fake")
+    x.write(number(3))
+    assert own.run(x, out=[y])[0] is y and seen == [(x, y)]
+    assert other.submit(y, out=[x]).result(PATIENCE)[0] is x and x.numpy() == 12
+    assert type(other.allocate("x", device="fake")) is np.ndarray
+    with pytest.raises(InputError, match="no step"):
+        own.allocate("x", device="cuda")

@@ -6,8 +6,7 @@ import pytest
 
 from atoll import DeadlineError, DeviceError, InputError
 from atoll.devices.protocol import HOST
-from atoll.runtime.admission import Schedule
-from atoll.runtime.request import Request
+from atoll.runtime.request import Request, declared
 from atoll.runtime.scheduler import Scheduler
 from tests.runtime.fakes import Stick
 
@@ -33,12 +32,12 @@ class World:
                 del self.alarms[key]
                 callback()
 
-    def enter(self, level=MEDIUM, unit=HOST, ms=1, width=1, schedule=None, thread=None, deadline_ms=None):
+    def enter(self, level=MEDIUM, unit=HOST, ms=1, width=1, rhythm=None, thread=None, deadline_ms=None):
         request = Request(level)
         request.width, request.thread = width, thread or next(self.threads)
         if deadline_ms is not None:
             request.deadline = deadline_ms * MS
-        self.scheduler.enter(request, unit, ms * MS, schedule)
+        self.scheduler.enter(request, unit, ms * MS, rhythm)
         return request
 
     def drain(self, requests):
@@ -50,10 +49,10 @@ class World:
             self.leave(requests[running])
         return order
 
-    def admits(self, ms, unit, schedule, work=1):
+    def admits(self, ms, unit, rhythm, work=1):
         self.go_to(ms)
         try:
-            self.leave(self.enter(unit=unit, ms=work, schedule=schedule))
+            self.leave(self.enter(unit=unit, ms=work, rhythm=rhythm))
         except DeadlineError:
             return False
         return True
@@ -160,7 +159,7 @@ def test_the_unit_that_would_finish_first_is_chosen(world):
 def test_real_time_admission_keeps_the_next_frame_free(world):
     stick = Stick()
     stick.realtime = True
-    camera, batch = Schedule().updated(10, 0.020, 0.005), Schedule().updated(None, 0.030, None)
+    camera, batch = declared(None, 10, 0.020, 0.005), declared(None, None, 0.030, None)
     script = [
         (1000, camera, True),
         (1010, batch, True),
@@ -177,7 +176,7 @@ def test_real_time_admission_keeps_the_next_frame_free(world):
 
 
 def test_a_net_that_declares_nothing_is_admitted_by_its_estimate(world):
-    camera = Schedule().updated(10, 0.020, 0)
+    camera = declared(None, 10, 0.020, 0)
     assert world.admits(0, HOST, camera)
     assert world.admits(50, HOST, None, work=49)
     assert not world.admits(51, HOST, None, work=49)
@@ -186,14 +185,14 @@ def test_a_net_that_declares_nothing_is_admitted_by_its_estimate(world):
 
 
 def test_runs_that_end_early_do_not_pile_up_bookings(world):
-    camera, batch = Schedule().updated(10, 0.020, 0), Schedule().updated(0, 0.030, 0)
+    camera, batch = declared(None, 10, 0.020, 0), declared(None, 0, 0.030, 0)
     assert all(world.admits(ms, HOST, batch) for ms in range(100))
     assert world.admits(100, HOST, camera)
     assert world.admits(101, HOST, batch)
 
 
 def test_timings_mean_nothing_on_a_unit_that_is_not_real_time(world):
-    stick, camera = Stick(), Schedule().updated(10, 0.020, 0)
+    stick, camera = Stick(), declared(None, 10, 0.020, 0)
     assert world.admits(0, stick, camera)
     assert world.admits(99, stick, None, work=500)
 
@@ -201,7 +200,7 @@ def test_timings_mean_nothing_on_a_unit_that_is_not_real_time(world):
 @pytest.mark.parametrize("timing", [(10, 0.095, 0.010), (10, 0, 0), (10, None, None), (-1, 1, 0), (1, -1, 0)])
 def test_an_impossible_timing_is_refused(timing):
     with pytest.raises(InputError):
-        Schedule().updated(*timing)
+        declared(None, *timing)
 
 
 def test_the_watchdog_times_each_step_and_fails_a_stuck_units_requests(world):

@@ -1,6 +1,7 @@
 """State that carries from run to run."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -131,3 +132,18 @@ def test_a_wake_word_model_gives_the_same_by_every_route(idle):
     assert any(value.any() for value in stream.state.values())
     for name, value in stream.state.items():
         assert_array_equal(other.state[name], value)
+
+
+def test_a_new_shape_never_loses_state():
+    b = atoll.Builder()
+    identity, zeros = np.eye(3, dtype=np.float32), np.zeros(3, np.float32)
+    x, state = b.input("x", (None, 3)), b.variable((1, 3), name="total")
+    net = atoll.compile(b.build(b.node("RNN", x, identity, identity, zeros, state)))
+    two = np.ones((2, 3), np.float32)
+    assert [net.run(two)[0][1, 0] for _ in range(2)] == [1, 2]  # Fresh state takes any shape.
+    for call in (net.run, lambda x: net.submit(x).result()):
+        with pytest.raises(InputError, match=r"'total'.*reset\(\)"):
+            call(ONES)
+    assert pickle.loads(pickle.dumps(net)).run(two)[0][1, 0] == net.run(two)[0][1, 0] == 3
+    net.reset()
+    assert total(net) == 1

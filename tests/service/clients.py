@@ -6,15 +6,15 @@ import time
 import numpy as np
 
 import atoll
-from atoll.service import endpoints
-from atoll.service.wire import OwnedSocket, Wire
+from atoll.devices.service import endpoints
+from atoll.devices.service.wire import OwnedSocket, Wire
 from tests.tflite import models
 
 FOR_EVER = np.int64(2**62)
 
 
 def key_of(net):
-    return net._core.first.executable.steps[0].program._net.description["net"]
+    return net._first.programs[0].net.description["net"]
 
 
 def until(condition, seconds=30):

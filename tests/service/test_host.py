@@ -1,6 +1,7 @@
 import pytest
 
-from atoll.service import host, settings
+from atoll.service import settings
+from atoll.system import host
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ import pytest
 import zmq
 
 import atoll
-from atoll.service import connection, endpoints, messages, nets, remote
+from atoll.devices.service import connection, endpoints, messages, remote
+from atoll.service import nets
 from atoll.service.listener import Listener
 from atoll.service.native import NativeHandler
 from atoll.service.settings import ServiceSettings
@@ -138,7 +139,7 @@ def test_priority_and_deadline_reach_the_scheduler(here, monkeypatch):
 @pytest.mark.parametrize(("asked", "given"), [(None, 60), (1000, 60), (3, 3)])
 def test_the_service_caps_loops(here, monkeypatch, asked, given):
     seen, build = [], nets.compile_net
-    monkeypatch.setattr(nets, "compile_net", lambda *a, **named: seen.append(named) or build(*a, **named))
+    monkeypatch.setattr(nets, "compile_net", lambda *given: seen.append(given[-1]) or build(*given))
     assert atoll.compile(models.loop(), devices=here, loop_timeout=asked).run(np.int64(3)) == [3]
     assert [settings["loop_timeout"] for settings in seen] == [given]
 

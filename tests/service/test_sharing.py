@@ -13,8 +13,9 @@ import pytest
 import zmq
 
 import atoll
+from atoll.devices.service import messages
 from atoll.formats.tflite import read, write
-from atoll.service import listener, messages
+from atoll.service import listener
 from tests.service.camera import Camera
 from tests.service.clients import FOR_EVER, bare, elsewhere, endless, key_of, ones, patiently, roomy, until
 from tests.tflite import models

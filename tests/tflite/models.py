@@ -4,7 +4,7 @@ import numpy as np
 
 from atoll import Builder
 from atoll.formats.tflite import write
-from atoll.graph import Graph, Node, Signature, Tensor
+from atoll.graph import Graph, Model, Node, Signature, Tensor
 from atoll.graph.tensor import RESOURCE
 
 FLOAT = np.dtype("float32")
@@ -58,7 +58,7 @@ def counter():
 
     def signature(x, y, nodes):
         once = Node("CALL_ONCE", [], [], {"init_subgraph": initialise})
-        return Signature(Graph([x], [y], [once, *nodes]), {"x": x}, {"y": y})
+        return Signature(Model([x], [y], [once, *nodes]), {"x": x}, {"y": y})
 
     first, handle, x, old, new, y = tensors("x", "old", "new", "y")
     nodes = [first, Node("READ_VARIABLE", [handle], [old]), Node("ADD", [old, x], [new])]

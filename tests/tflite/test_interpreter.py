@@ -91,7 +91,7 @@ def test_dropping_an_interpreter_releases_it_at_once():
 
 def test_a_loop_has_no_time_limit(compiles):
     Interpreter(model_content=models.loop()).allocate_tensors()
-    assert compiles[0]["loop_timeout"] is None
+    assert compiles[0].get("loop_timeout") is None
 
 
 def test_a_warm_start_imports_no_compiler(tmp_path, monkeypatch):

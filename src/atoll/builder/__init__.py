@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from atoll.builder.core import integers
+from atoll.builder.core import Operand, Size, integers
 from atoll.builder.layers import Layers, fused
 from atoll.builder.padding import MIRROR_TYPES, pair
 from atoll.errors import ModelError
@@ -28,19 +29,19 @@ class Builder(Layers):
     `node` adds any operator by name, and the other methods are short ways to the usual ones.
     """
 
-    def add(self, a: Any, b: Any, *, activation: str | None = None, **result: Any) -> Tensor:
+    def add(self, a: Operand, b: Operand, *, activation: str | None = None, **result: Any) -> Tensor:
         return self.node("ADD", *self._alike([a, b]), **fused(activation), **result)
 
-    def subtract(self, a: Any, b: Any, *, activation: str | None = None, **result: Any) -> Tensor:
+    def subtract(self, a: Operand, b: Operand, *, activation: str | None = None, **result: Any) -> Tensor:
         return self.node("SUB", *self._alike([a, b]), **fused(activation), **result)
 
-    def multiply(self, a: Any, b: Any, *, activation: str | None = None, **result: Any) -> Tensor:
+    def multiply(self, a: Operand, b: Operand, *, activation: str | None = None, **result: Any) -> Tensor:
         return self.node("MUL", *self._alike([a, b]), **fused(activation), **result)
 
-    def divide(self, a: Any, b: Any, *, activation: str | None = None, **result: Any) -> Tensor:
+    def divide(self, a: Operand, b: Operand, *, activation: str | None = None, **result: Any) -> Tensor:
         return self.node("DIV", *self._alike([a, b]), **fused(activation), **result)
 
-    def matmul(self, a: Any, b: Any, **result: Any) -> Tensor:
+    def matmul(self, a: Operand, b: Operand, **result: Any) -> Tensor:
         return self.node("BATCH_MATMUL", *self._alike([a, b]), **result)
 
     def relu(self, x: Tensor, **result: Any) -> Tensor:
@@ -68,14 +69,14 @@ class Builder(Layers):
     def argmax(self, x: Tensor, axis: int = -1, **result: Any) -> Tensor:
         return self.node("ARG_MAX", x, axis, **result)
 
-    def quantize(self, x: Tensor, dtype: Any = "int8", **result: Any) -> Tensor:
+    def quantize(self, x: Tensor, dtype: DTypeLike = "int8", **result: Any) -> Tensor:
         """To a range, or a scale and zero point, from real values or from another quantization."""
         return self.node("QUANTIZE", x, dtype=dtype, **result)
 
     def dequantize(self, x: Tensor, **result: Any) -> Tensor:
         return self.node("DEQUANTIZE", x, **result)
 
-    def cast(self, x: Tensor, dtype: Any, **result: Any) -> Tensor:
+    def cast(self, x: Tensor, dtype: DTypeLike, **result: Any) -> Tensor:
         return self.node("CAST", x, dtype=dtype, **result)
 
     def reshape(self, x: Tensor, shape: Sequence[int], **result: Any) -> Tensor:
@@ -85,14 +86,14 @@ class Builder(Layers):
     def transpose(self, x: Tensor, order: Sequence[int], **result: Any) -> Tensor:
         return self.node("TRANSPOSE", x, self._axes(x, order), **result)
 
-    def gather(self, x: Any, indices: Any, axis: int = 0, **result: Any) -> Tensor:
+    def gather(self, x: Operand, indices: Operand, axis: int = 0, **result: Any) -> Tensor:
         return self.node("GATHER", x, indices, axis=axis, **result)
 
     def split(self, x: Tensor, count: int, axis: int = -1) -> list[Tensor]:
         """Into equal parts."""
         return self.several("SPLIT", axis, x, num_splits=count)
 
-    def concatenate(self, parts: Sequence[Any], axis: int = -1, **result: Any) -> Tensor:
+    def concatenate(self, parts: Sequence[Operand], axis: int = -1, **result: Any) -> Tensor:
         """Parts that are quantized differently need the result's range, to which they are converted."""
         tensors = self._alike(parts)
         target = {key: result.pop(key) for key in ("scale", "zero_point", "range") if key in result}
@@ -124,7 +125,7 @@ class Builder(Layers):
         fill = self.constant(float(value) if x.quantized else value, **self._like(x))
         return self.node("PADV2", x, amounts, fill, **result)
 
-    def resize(self, x: Tensor, size: Any, method: str = "bilinear", **options: Any) -> Tensor:
+    def resize(self, x: Tensor, size: Size, method: str = "bilinear", **options: Any) -> Tensor:
         """To a height and width, "bilinear" or "nearest". Pixels' centres line up, unless `align_corners`."""
         operator = {"bilinear": "RESIZE_BILINEAR", "nearest": "RESIZE_NEAREST_NEIGHBOR"}.get(method)
         if operator is None:
@@ -135,13 +136,13 @@ class Builder(Layers):
     def _axes(self, x: Tensor, axes: Axes) -> Any:
         return list(range(self.tensor(x).rank)) if axes is None else np.ravel(axes).tolist()
 
-    def _alike(self, values: Sequence[Any]) -> list[Tensor]:
+    def _alike(self, values: Sequence[Operand]) -> list[Tensor]:
         """Plain values become constants of the first tensor's type, each quantized by its own range."""
         model = next((value for value in values if isinstance(value, Tensor)), None)
         if model is None:
             raise ModelError("at least one operand must be a tensor; make one with `input` or `constant`")
 
-        def constant(value: Any) -> Tensor:
+        def constant(value: object) -> Tensor:
             if not model.quantized:
                 return self.constant(value, model.dtype)
             real = np.asarray(self.constant(value, "float32").data)

@@ -10,13 +10,22 @@ from operator import mul
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from atoll import operators
-from atoll.builder import quantization, results
+from atoll.builder import quantization
 from atoll.errors import InputError, ModelError
-from atoll.formats.tflite import schema, writer
-from atoll.graph import Graph, Node, Shape, Signature, Tensor
+from atoll.formats.tflite.saving import SavableModel
+from atoll.formats.tflite.writer import custom_options
+from atoll.graph import Node, Shape, Signature, Tensor
+from atoll.graph.graph import live
+from atoll.graph.tensor import TYPES
 from atoll.graph.verify import verify, verify_tensor
+from atoll.operators.arithmetic import quantize
+from atoll.operators.definition import ResultType
+
+Operand = Tensor | ArrayLike  # Plain values become constants.
+Size = int | Sequence[int]  # One number, or a height and a width.
 
 RESULT_OPTIONS = ("name", "shape", "dtype", "scale", "zero_point", "range")
 _SMALL = 1024  # Elements in the largest value that is worked out while building, in case it is a shape.
@@ -27,16 +36,25 @@ def is_flexible(tensor: Tensor, axis: int) -> bool:
     return tensor.signature is not None and tensor.signature[axis] == -1
 
 
-def integers(what: str, value: Any, least: int = 0) -> tuple[int, ...]:
+def integers(what: str, value: object, least: int = 0) -> tuple[int, ...]:
     array = np.asarray(value)
     if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < least)):
         raise ModelError(f"{what} must be whole numbers of at least {least}, not {value!r}")
     return tuple(array.tolist())
 
 
-def _dtype(dtype: Any) -> np.dtype:
+def _takes_options(operator: operators.Operator) -> bool:
+    """Whether its attributes are a run of bytes that only it understands."""
+    return "custom_options" in operator.defaults or not type(operator).__module__.startswith("atoll.")
+
+
+def _may_change_state(node: Node) -> bool:
+    return not node.outputs or bool(node.subgraphs) or any(tensor.variable for tensor in node.operands)
+
+
+def _dtype(dtype: DTypeLike | None) -> np.dtype:
     try:
-        if dtype is not None and np.dtype(dtype) in schema.TYPES.values():
+        if dtype is not None and np.dtype(dtype) in TYPES.values():
             return np.dtype(dtype)
     except TypeError:
         pass
@@ -57,11 +75,11 @@ class Core:
         self,
         name: str,
         shape: Sequence[int | None],
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
         *,
         maximum: Sequence[int | None] | None = None,
-        scale: Any = None,
-        zero_point: Any = None,
+        scale: ArrayLike | None = None,
+        zero_point: ArrayLike | None = None,
         range: tuple[float, float] | None = None,
     ) -> Tensor:
         """Add an input. A dimension of None or -1 is dynamic.
@@ -87,13 +105,15 @@ class Core:
         self._inputs.append(self._keep(tensor))
         return tensor
 
-    def variable(self, shape: Sequence[int], dtype: Any = "float32", **options: Any) -> Tensor:
+    def variable(self, shape: Sequence[int], dtype: DTypeLike = "float32", **options: Any) -> Tensor:
         """Add the state of a recurrent operator, which starts at zero and lasts from run to run."""
         tensor = self._tensor("variable", dtype=dtype, **options)
         tensor.shape, tensor.variable = integers("a shape", shape), True
         return self._keep(tensor)
 
-    def constant(self, value: Any, dtype: Any = None, *, axis: int = 0, **options: Any) -> Tensor:
+    def constant(
+        self, value: object, dtype: DTypeLike | None = None, *, axis: int = 0, **options: Any
+    ) -> Tensor:
         """Add a copy of a value. Python's numbers become int32 or float32, and so does NumPy's float64.
 
         With a scale or a range, real values are quantized and integers are taken as already stored. Several
@@ -116,8 +136,10 @@ class Core:
         tensor = self._tensor("constant", dtype=dtype, axis=axis + array.ndim * (axis < 0), **options)
         tensor.shape = array.shape
         if tensor.quantization and array.dtype.kind == "f":
+            if not np.isfinite(array).all():
+                raise ModelError("a constant that is not finite cannot be quantized")
             verify_tensor(tensor)
-            array = quantization.quantize(array, tensor.dtype, tensor.quantization)
+            array = quantize(array, tensor)
         with np.errstate(all="ignore"):
             tensor.data = array.astype(tensor.dtype, order="C")
         if tensor.dtype.kind in "biu" and not np.array_equal(tensor.data, array):
@@ -127,7 +149,7 @@ class Core:
         tensor.data.flags.writeable = False
         return self._keep(tensor)
 
-    def node(self, operator: str, *inputs: Any, **options: Any) -> Tensor:
+    def node(self, operator: str, *inputs: Operand | None, **options: Any) -> Tensor:
         """Add any operator that has one output, with its inputs in TFLite's order.
 
         An input is a tensor, a value for `constant`, or None to leave it out. `name`, `dtype`, `scale`,
@@ -140,18 +162,17 @@ class Core:
     def several(
         self,
         operator: str,
-        *inputs: Any,
+        *inputs: Operand | None,
         outputs: Sequence[Mapping[str, Any]] | None = None,
-        **attributes: Any,
+        **attributes: object,
     ) -> list[Tensor]:
         """Like `node`, for any number of outputs. `outputs` may give each a dict of `name` and so on."""
-        operators.lookup(operator)
+        takes_options = _takes_options(operators.lookup(operator))
         node = Node(operator, [None if x is None else self.tensor(x) for x in inputs], [], attributes)
-        if operator in schema.CODES:
-            writer.builtin_options(node)
-            node.attributes = {key: _plain(key, value) for key, value in attributes.items()}
+        if takes_options:
+            node.attributes = {"custom_options": custom_options(attributes)}
         else:
-            node.attributes = {"custom_options": writer.custom_options(attributes)}
+            node.attributes = {key: _plain(key, value) for key, value in attributes.items()}
         self._add_outputs(node, outputs)
         stated = [tensor.shape for tensor in node.outputs]
         self._infer(node)
@@ -162,7 +183,7 @@ class Core:
         self._nodes.append(node)
         return [self._keep(tensor) for tensor in node.outputs]
 
-    def tensor(self, value: Any) -> Tensor:
+    def tensor(self, value: object) -> Tensor:
         """A tensor of this builder as it is, or any other value as a constant."""
         if not isinstance(value, Tensor):
             return self.constant(value)
@@ -170,7 +191,7 @@ class Core:
             raise ModelError(f"{value!r} belongs to another builder or graph")
         return value
 
-    def build(self, outputs: Tensor | Sequence[Tensor] | Mapping[str, Tensor]) -> Graph:
+    def build(self, outputs: Tensor | Sequence[Tensor] | Mapping[str, Tensor]) -> SavableModel:
         """The graph that computes these outputs, which a dict also names. The builder stays usable."""
         if not isinstance(outputs, Mapping):
             listed = [self.tensor(each) for each in ([outputs] if isinstance(outputs, Tensor) else outputs)]
@@ -178,12 +199,7 @@ class Core:
         else:
             named = {name: self.tensor(each) for name, each in outputs.items()}
             listed = list(named.values())
-        needed, nodes = set(listed), []
-        for node in reversed(self._nodes):
-            changes_state = not node.outputs or node.subgraphs or any(t.variable for t in node.operands)
-            if changes_state or needed.intersection(node.outputs):
-                needed.update(node.operands)
-                nodes.append(node)
+        nodes = live(self._nodes, listed, _may_change_state)
         if not listed and not nodes:
             raise ModelError("a graph needs at least one output")
 
@@ -193,8 +209,8 @@ class Core:
                 raise ModelError(f"the name {name!r} is taken by {self._tensors[name]!r}")
             if tensor not in self._inputs:
                 copies[tensor].name = name
-        graph = Graph([copies[t] for t in self._inputs], [copies[t] for t in listed], [], self.name)
-        for position, node in enumerate(reversed(nodes)):
+        graph = SavableModel([copies[t] for t in self._inputs], [copies[t] for t in listed], [], self.name)
+        for position, node in enumerate(nodes):
             inputs = [tensor and copies[tensor] for tensor in node.inputs]
             written = [copies[tensor] for tensor in node.outputs]
             graph.nodes.append(Node(node.operator, inputs, written, dict(node.attributes), (position,)))
@@ -202,16 +218,19 @@ class Core:
             graph, {t.name: t for t in graph.inputs}, {name: copies[t] for name, t in named.items()}
         )
         verify(graph)
+        graph.numbered[graph] = list(graph.tensors())
+        for number, tensor in enumerate(graph.numbered[graph]):
+            tensor.index = number
         return graph
 
     def _tensor(
         self,
         kind: str,
         name: str | None = None,
-        dtype: Any = None,
-        scale: Any = None,
-        zero_point: Any = None,
-        range: Any = None,
+        dtype: DTypeLike | None = None,
+        scale: ArrayLike | None = None,
+        zero_point: ArrayLike | None = None,
+        range: Sequence[float] | None = None,
         axis: int = 0,
         pending: Sequence[Tensor] = (),
     ) -> Tensor:
@@ -227,18 +246,19 @@ class Core:
         return Tensor(name, (), dtype, quantization.choose(dtype, scale, zero_point, range, axis))
 
     def _add_outputs(self, node: Node, outputs: Sequence[Mapping[str, Any]] | None) -> None:
-        usual = results.usual_types(node)
+        operator = operators.check_attributes(replace(node))
+        usual = operator.result_types(node)
         for position, given in enumerate([{}] * len(usual) if outputs is None else outputs):
             if unknown := given.keys() - RESULT_OPTIONS:
                 raise ModelError(
                     f"an output has no option {min(unknown)!r}; it has {', '.join(RESULT_OPTIONS)}"
                 )
-            kind = usual[min(position, len(usual) - 1)] if usual else (np.dtype(np.float32), None)
-            options = {"dtype": kind[0], **given}
+            kind = usual[min(position, len(usual) - 1)] if usual else ResultType(np.dtype(np.float32))
+            options = {"dtype": kind.dtype, **given}
             shape = options.pop("shape", node.operands[0].shape if node.operands else ())
             tensor = self._tensor(node.operator.lower(), pending=node.outputs, **options)
             tensor.shape = integers("a shape", shape)
-            tensor.quantization = tensor.quantization or results.usual_quantization(node, tensor, kind)
+            tensor.quantization = tensor.quantization or operator.result_quantization(tensor.dtype, kind)
             verify_tensor(tensor)
             node.outputs.append(tensor)
 
@@ -289,9 +309,9 @@ def _shapes_if_larger(node: Node) -> list[Shape]:
     return [()] * len(node.outputs)
 
 
-def _plain(name: str, value: Any) -> Any:
-    """An attribute as it would be after being written and read."""
-    if value is not None and name.endswith("_type") and name != "kernel_type":
-        return np.dtype(value)
+def _plain(name: str, value: object) -> Any:
+    """An attribute in the form that a loaded model has it."""
+    if name.endswith("_type") and name != "kernel_type" and isinstance(value, str | type):
+        return _dtype(value)
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     return tuple(value) if isinstance(value, list) else value

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from atoll.builder import quantization
-from atoll.builder.core import Core, is_flexible
+from atoll.builder.core import Core, Operand, Size, is_flexible
 from atoll.builder.padding import Padding, Window, crop, frame, native, pair, windows
 from atoll.errors import ModelError
 from atoll.graph import Tensor
@@ -27,11 +27,11 @@ class Layers(Core):
     def conv2d(
         self,
         x: Tensor,
-        weights: Any,
-        bias: Any = None,
+        weights: Operand,
+        bias: Operand | None = None,
         *,
-        stride: Any = 1,
-        dilation: Any = 1,
+        stride: Size = 1,
+        dilation: Size = 1,
         padding: Padding = "SAME",
         activation: str | None = None,
         **result: Any,
@@ -45,11 +45,11 @@ class Layers(Core):
     def depthwise_conv2d(
         self,
         x: Tensor,
-        weights: Any,
-        bias: Any = None,
+        weights: Operand,
+        bias: Operand | None = None,
         *,
-        stride: Any = 1,
-        dilation: Any = 1,
+        stride: Size = 1,
+        dilation: Size = 1,
         padding: Padding = "SAME",
         activation: str | None = None,
         **result: Any,
@@ -62,12 +62,12 @@ class Layers(Core):
     def transpose_conv2d(
         self,
         x: Tensor,
-        weights: Any,
-        bias: Any = None,
+        weights: Operand,
+        bias: Operand | None = None,
         *,
-        stride: Any = 1,
+        stride: Size = 1,
         padding: Padding = "SAME",
-        size: Any = None,
+        size: Size | None = None,
         activation: str | None = None,
         **result: Any,
     ) -> Tensor:
@@ -103,7 +103,13 @@ class Layers(Core):
         return crop(self, y, margins[0], margins[1], **name) if np.any(margins) else y
 
     def fully_connected(
-        self, x: Tensor, weights: Any, bias: Any = None, *, activation: str | None = None, **result: Any
+        self,
+        x: Tensor,
+        weights: Operand,
+        bias: Operand | None = None,
+        *,
+        activation: str | None = None,
+        **result: Any,
     ) -> Tensor:
         """Multiply the last axis by [outputs, inputs] weights."""
         weights, bias = self._parameters(x, weights, bias, rank=2, axis=0)
@@ -117,24 +123,26 @@ class Layers(Core):
         )
 
     def max_pool2d(
-        self, x: Tensor, size: Any, *, stride: Any = None, padding: Padding = "VALID", **options: Any
+        self, x: Tensor, size: Size, *, stride: Size | None = None, padding: Padding = "VALID", **options: Any
     ) -> Tensor:
         """Each window's largest value. The stride is the size unless given, and `activation` is an option."""
         return self._pool("MAX_POOL_2D", x, size, stride, padding, **options)
 
     def average_pool2d(
-        self, x: Tensor, size: Any, *, stride: Any = None, padding: Padding = "VALID", **options: Any
+        self, x: Tensor, size: Size, *, stride: Size | None = None, padding: Padding = "VALID", **options: Any
     ) -> Tensor:
         """Each window's mean. Padding does not count."""
         return self._pool("AVERAGE_POOL_2D", x, size, stride, padding, **options)
 
     def l2_pool2d(
-        self, x: Tensor, size: Any, *, stride: Any = None, padding: Padding = "VALID", **options: Any
+        self, x: Tensor, size: Size, *, stride: Size | None = None, padding: Padding = "VALID", **options: Any
     ) -> Tensor:
         """Each window's root mean square. Padding does not count."""
         return self._pool("L2_POOL_2D", x, size, stride, padding, **options)
 
-    def _parameters(self, x: Tensor, weights: Any, bias: Any, rank: int, axis: int) -> tuple[Tensor, Tensor]:
+    def _parameters(
+        self, x: Tensor, weights: Operand, bias: Operand | None, rank: int, axis: int
+    ) -> tuple[Tensor, Tensor]:
         """Weights and a bias of the types that go with `x`. `axis` is the weights' axis of outputs."""
         if not isinstance(x, Tensor):
             raise ModelError(f"the input must be a tensor of this builder, not {type(x).__name__}")
@@ -152,7 +160,7 @@ class Layers(Core):
         # A bias is stored at the product of the two scales. Half of its type's range is left for the sum.
         wide: np.dtype = np.dtype(np.int64 if x.dtype == np.int16 else np.int32)
         real_bias = not isinstance(bias, Tensor) and bias.dtype.kind == "f"
-        least = np.abs(bias) / (x.scale * (np.iinfo(wide).max // 2)) if real_bias else 0
+        least = np.abs(np.asarray(bias)) / (x.scale * (np.iinfo(wide).max // 2)) if real_bias else 0
         if (real := weights.data) is not None and real.dtype.kind == "f":
             if not np.isfinite(real).all():
                 raise ModelError("weights that are not finite cannot be quantized")
@@ -174,8 +182,8 @@ class Layers(Core):
         operator: str,
         x: Tensor,
         parameters: tuple[Tensor, Tensor],
-        stride: Any,
-        dilation: Any,
+        stride: Size,
+        dilation: Size,
         padding: Padding,
         **options: Any,
     ) -> Tensor:
@@ -189,7 +197,13 @@ class Layers(Core):
         return self._slide(operator, x if kind else frame(self, x, axes), axes, kind, *parameters, **options)
 
     def _slide(
-        self, operator: str, x: Tensor, axes: list[Window], kind: str | None, *inputs: Any, **options: Any
+        self,
+        operator: str,
+        x: Tensor,
+        axes: list[Window],
+        kind: str | None,
+        *inputs: Operand | None,
+        **options: Any,
     ) -> Tensor:
         options.update(padding=kind or "VALID", stride_h=axes[0].stride, stride_w=axes[1].stride)
         return self.node(operator, x, *inputs, **options)
@@ -198,10 +212,10 @@ class Layers(Core):
         self,
         operator: str,
         x: Tensor,
-        size: Any,
-        stride: Any,
+        size: Size,
+        stride: Size | None,
         padding: Padding,
-        activation: Any = None,
+        activation: str | None = None,
         **result: Any,
     ) -> Tensor:
         x, spans = self.tensor(x), pair("size", size)
@@ -220,7 +234,7 @@ class Layers(Core):
         return self._slide(operator, x, axes, kind, **options)
 
     def _mean_of_real(
-        self, x: Tensor, axes: list[Window], root: bool, activation: Any, result: dict
+        self, x: Tensor, axes: list[Window], root: bool, activation: str | None, result: dict
     ) -> Tensor:
         """A pool that TFLite's paddings cannot place: sums over zero padding, divided by sums of ones."""
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from atoll.builder.core import Core, integers, is_flexible
+from atoll.builder.core import Core, Size, integers, is_flexible
 from atoll.errors import ModelError
 from atoll.graph import Tensor
 from atoll.operators.geometry import Axis
@@ -19,7 +19,7 @@ WINDOW_TYPES = ("SAME", "VALID", "SAME_CAFFE", "NA")
 MIRROR_TYPES = {"MIRROR_REFLECT": "REFLECT", "MIRROR_SYMMETRIC": "SYMMETRIC"}
 
 
-def pair(what: str, value: Any) -> Pair:
+def pair(what: str, value: Size) -> Pair:
     """Height and width, from one number or two."""
     sizes = integers(what, [value, value] if np.ndim(value) == 0 else value, 1)
     if len(sizes) != 2:

@@ -1,18 +1,23 @@
-"""Choosing scales and zero points, and quantizing constants with them."""
+"""Choosing scales and zero points."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from atoll.errors import ModelError
 from atoll.graph import Quantization
 
 
 def choose(
-    dtype: np.dtype, scale: Any = None, zero_point: Any = None, span: Any = None, axis: int = 0
+    dtype: np.dtype,
+    scale: ArrayLike | None = None,
+    zero_point: ArrayLike | None = None,
+    span: Sequence[float] | None = None,
+    axis: int = 0,
 ) -> Quantization | None:
     """The quantization that a caller asked for by scale and zero point, or by range, if any."""
     if scale is None and zero_point is None and span is None:
@@ -25,7 +30,7 @@ def choose(
         if np.shape(span) != (2,) or not -math.inf < span[0] <= span[1] < math.inf:
             raise ModelError(f"a range is two finite numbers, the lower first, not {span!r}")
         return from_range(float(span[0]), float(span[1]), dtype)
-    scales, points = np.ravel(scale), np.ravel(0 if zero_point is None else zero_point)
+    scales, points = np.ravel(np.asarray(scale)), np.ravel(0 if zero_point is None else zero_point)
     if scales.dtype.kind not in "iuf" or points.dtype.kind not in "iu" or points.size not in (1, scales.size):
         raise ModelError("scales must be numbers, and zero points one integer or one for each scale")
     points = np.broadcast_to(points, scales.shape)
@@ -55,16 +60,3 @@ def symmetric_scales(values: np.ndarray, axis: int) -> np.ndarray:
     """For int8 weights: one scale for each index along `axis`, with -128 unused."""
     peaks = np.abs(values).max(tuple(each for each in range(values.ndim) if each != axis), initial=0)
     return np.where(peaks > 0, peaks, peaks.max(initial=0) or 1) / 127
-
-
-def quantize(values: np.ndarray, dtype: np.dtype, quantization: Quantization) -> np.ndarray:
-    if not np.isfinite(values).all():
-        raise ModelError("a constant that is not finite cannot be quantized")
-    shape = [-1 if axis == quantization.axis else 1 for axis in range(values.ndim)]
-    scales, zero_points = (
-        np.reshape(each, shape) for each in (quantization.scales, quantization.zero_points)
-    )
-    steps = np.rint(values.astype(np.float64) / scales) + zero_points
-    bounds = np.iinfo(dtype)
-    # The largest int64 is no float64, so stop just short of it.
-    return np.asarray(np.clip(steps, bounds.min, min(bounds.max, 2**63 - 1024))).astype(dtype)

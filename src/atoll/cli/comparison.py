@@ -17,9 +17,9 @@ import atoll
 from atoll.cli.model import OpenedModel
 from atoll.cli.options import DeviceKeywords, ViewKeywords
 from atoll.cli.terminal import plural
-from atoll.compiler.specialise import specialise
 from atoll.devices.cpu import TARGET_NAMES
 from atoll.graph import Graph, Node, Tensor
+from atoll.passes.order import specialise
 
 _SUMS = {"MEAN", "SUM", "CUMSUM", "AVERAGE_POOL_2D", "FULLY_CONNECTED", "BATCH_MATMUL"}
 _DEEP = 10  # A whole float model may stray this many times as far as one node.

@@ -22,13 +22,13 @@ MOST_DIFFERENCE = 0.5
 def devices() -> None:
     """List the devices, and whether each is free."""
     import atoll
-    from atoll import system
-    from atoll.devices.cpu.processors import resolve
     from atoll.devices.edgetpu import chips, diagnosis
+    from atoll.system import processor
 
     found = {each.path: each for each in chips.find()}
     details = {
-        "cpu": f"{system.processor_name()}, {system.usable_cores()} cores, {resolve(None)}",
+        "cpu": f"{processor.processor_name()}, {processor.usable_cores()} cores, "
+        + processor.resolve_target(None),
         "reference": "NumPy; slow, and the definition of every result",
     }
     rows = []
@@ -43,38 +43,34 @@ def devices() -> None:
 
 def doctor() -> None:
     """Explain what atoll finds on this machine, and what to do about it."""
-    from atoll import system
-    from atoll.compiler import cache
-    from atoll.devices.cpu.processors import NEEDS, targets_here
     from atoll.devices.edgetpu import chips, diagnosis
     from atoll.devices.manager import version
+    from atoll.store import shelves
+    from atoll.system import processor
+    from atoll.system.processor import NEEDS, targets_here
 
     say(version())
     say()
-    say(f"Processor: {system.processor_name()}, {system.usable_cores()} usable cores")
+    say(f"Processor: {processor.processor_name()}, {processor.usable_cores()} usable cores")
     targets = targets_here()
     if not targets:
-        say(
-            f"  No code is generated for {system.architecture()}, so models run on the slow reference device."
-        )
-    for name, needs in NEEDS.items():
-        if needs.architecture == system.architecture():
-            lacking = [feature for feature in needs.features if feature not in system.processor_features()]
+        say(f"  No code is generated for {processor.architecture()}, so models need --device reference.")
+    for name, (architecture, needed) in NEEDS.items():
+        if architecture == processor.architecture():
+            lacking = [feature for feature in needed if feature not in processor.processor_features()]
             use = "in use" if name in targets[:1] else "usable"
             features = (
-                f"needs {', '.join(lacking)}"
-                if lacking
-                else f"{use} ({', '.join(needs.features) or 'baseline'})"
+                f"needs {', '.join(lacking)}" if lacking else f"{use} ({', '.join(needed) or 'baseline'})"
             )
             say(f"  {name}: {features}")
 
-    kept = cache.status()
+    folder, problem, sizes = shelves.status()
     say()
-    say(f"Cache: {kept['folder']}")
-    if kept["problem"]:
-        say(f"  It is not used, so every start compiles: {kept['problem']}. ATOLL_CACHE_DIR names another.")
+    say(f"Cache: {folder}")
+    if problem:
+        say(f"  It is not used, so every start compiles: {problem}. ATOLL_CACHE_DIR names another.")
     else:
-        say(f"  {kept['files']} files, {size(kept['bytes'])} of at most {size(kept['limit'])}")
+        say(f"  {len(sizes)} files, {size(sum(sizes))} of at most {size(shelves.limit())}")
 
     found = chips.find()
     say()

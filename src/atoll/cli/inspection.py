@@ -12,8 +12,9 @@ from atoll.cli.terminal import plural, say, size, table
 from atoll.errors import DeviceError, Error
 
 if TYPE_CHECKING:
-    from atoll.compiler.executable import Executable, Port
-    from atoll.graph import Graph, Tensor
+    from atoll.compiler.ports import Port
+    from atoll.graph import Graph, Model, Tensor
+    from atoll.runtime.net import Net
 
 
 @grouped
@@ -26,39 +27,37 @@ def inspect(
 ) -> None:
     """Show a model's inputs, outputs, operators, memory and plan."""
     from atoll.cli.model import read_graph
-    from atoll.compiler.compilation import Compilation
+    from atoll.runtime.compile import compile
 
     model = read_graph(path)
-    executable, failure = None, None
+    net, failure = None, None
     try:
-        executable = Compilation(path, **choice.keywords(), **where.keywords()).executable()
+        net = compile(path, **choice.keywords(), **where.keywords())
     except Error as error:  # What cannot run here is all the more worth a look.
         failure = error
     signature = model.signatures.get(choice.signature or "")
     graph = signature.graph if signature else model
     _show_file(path, model)
-    _show_ports(executable or graph)
+    _show_ports(net or graph)
     _show_operators(model, graph, nodes)
-    _show_memory(model, executable)
-    if executable:
-        _show_plan(executable)
-        executable.close()
+    _show_memory(model, net)
+    if net:
+        _show_plan(net)
+        net.close()
     elif isinstance(failure, DeviceError):
         say(f"No plan on this machine: {failure}")
     elif failure:
         raise failure
 
 
-def _show_file(path: Path, model: "Graph") -> None:
+def _show_file(path: Path, model: "Model") -> None:
     from atoll.cli.model import read_metadata
-    from atoll.compiler import package
-    from atoll.compiler.source import Source
+    from atoll.store.source import Source
 
     say(f"{path}: {size(path.stat().st_size)}")
-    if Source(path, cache=False).is_package:
-        facts = package.describe(path)
-        signed, targets = "signed" if facts["signed"] else "unsigned", ", ".join(facts["targets"]) or "none"
-        say(f"package: version {facts['version']}, {signed}; targets: {targets}")
+    if label := Source(path, cache=False).label():
+        signed, targets = "signed" if label.signed else "unsigned", ", ".join(label.targets) or "none"
+        say(f"package: version {label.version}, {signed}; targets: {targets}")
     told = read_metadata(model)
     lines = {key: getattr(told, key) for key in ("name", "description", "version", "author", "license")}
     lines["signatures"] = ", ".join(model.signatures)
@@ -72,7 +71,7 @@ def _show_file(path: Path, model: "Graph") -> None:
     say()
 
 
-def _show_ports(owner: "Executable | Graph") -> None:
+def _show_ports(owner: "Net | Graph") -> None:
     def row(kind: str, port: "Port | Tensor") -> Sequence[str]:
         alias = getattr(port, "alias", None)
         name = f"{port.name} ({alias})" if alias and alias != port.name else port.name
@@ -88,7 +87,7 @@ def _show_ports(owner: "Executable | Graph") -> None:
     say()
 
 
-def _show_operators(model: "Graph", graph: "Graph", each: bool) -> None:
+def _show_operators(model: "Model", graph: "Graph", each: bool) -> None:
     counts = Counter(node.operator for subgraph in model.subgraphs for node in subgraph.nodes)
     table(("operator", "nodes"), counts.most_common(), right=("nodes",))
     say(f"{plural(counts.total(), 'node')} in {plural(len(model.subgraphs), 'subgraph')}")
@@ -105,23 +104,19 @@ def _show_operators(model: "Graph", graph: "Graph", each: bool) -> None:
         say()
 
 
-def _show_memory(model: "Graph", executable: "Executable | None") -> None:
+def _show_memory(model: "Model", net: "Net | None") -> None:
     # Tensors may share a buffer, which then counts once.
     constants = {t.data.ctypes.data: t for g in model.subgraphs for t in g.tensors() if t.data is not None}
     rows = [("weights in the model", sum(tensor.nbytes for tensor in constants.values()))]
-    if executable:
-        rows.append(
-            ("workspace for each run at a time", sum(s.program.workspace_bytes for s in executable.steps))
-        )
-        if executable.states:
-            rows.append(("state for each stream", sum(value.nbytes for _, value in executable.states)))
+    if net:
+        rows.append(("workspace for each run at a time", net.workspace_bytes))
+        if state := net.stream().state:
+            rows.append(("state for each stream", sum(value.nbytes for value in state.values())))
     table(("memory", "size"), [(name, size(nbytes)) for name, nbytes in rows], right=("size",))
     say()
 
 
-def _show_plan(executable: "Executable") -> None:
-    from atoll.runtime.plan import Plan
-
+def _show_plan(net: "Net") -> None:
     say("plan")
-    for line in repr(Plan.of(executable)).split("\n"):
+    for line in repr(net.plan).split("\n"):
         say(line)

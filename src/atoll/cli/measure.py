@@ -21,7 +21,7 @@ from atoll.cli.terminal import duration, note, plural, say, table
 from atoll.errors import InputError
 
 if TYPE_CHECKING:
-    from atoll.runtime.profile import Kernel, Profile
+    from atoll.runtime.profile import KernelTime, Profile
 
 _WARM_UP = 3
 _LEAST_RUNS = 5
@@ -46,9 +46,9 @@ def bench(
 
     import numpy as np
 
-    from atoll import system
     from atoll.cli.inputs.feeder import Feeder
     from atoll.cli.model import OpenedModel
+    from atoll.system import processor
 
     model = OpenedModel(path or DEMO / "model.tflite", choice.keywords(), where.keywords())
     with model.net as net:
@@ -64,14 +64,14 @@ def bench(
             times.append(ended - started)
         used = (process_time() - used) / len(times)
     spread = dict(zip(("least", "median", "p90", "p99"), np.percentile(times, [0, 50, 90, 99]), strict=True))
-    threads = where.threads or system.usable_cores()
+    threads = where.threads or processor.usable_cores()
     if as_json:
         figures = {**spread, "processor_time": used, "compile": model.seconds}
-        record = {"model": str(model.path), "processor": system.processor_name(), "devices": model.devices}
+        record = {"model": str(model.path), "processor": processor.processor_name(), "devices": model.devices}
         counts = {"threads": threads, "runs": len(times), "from_cache": net.from_cache}
         print(json.dumps(record | counts | {f"{key}_ms": round(s * 1e3, 5) for key, s in figures.items()}))
         return
-    say(f"{model.path} on {model.devices}, up to {plural(threads, 'thread')}, {system.processor_name()}")
+    say(f"{model.path} on {model.devices}, up to {plural(threads, 'thread')}, {processor.processor_name()}")
     say(f"{'loaded' if net.from_cache else 'compiled'} in {duration(model.seconds)}")
     say("  ".join(f"{name} {duration(value)}" for name, value in spread.items()))
     say(
@@ -122,7 +122,7 @@ def profile(
         note(f"wrote {trace}; open it at https://ui.perfetto.dev")
 
 
-def _describe(measured: "Profile", kernel: "Kernel") -> dict[str, str]:
+def _describe(measured: "Profile", kernel: "KernelTime") -> dict[str, str]:
     nodes = [measured[origin] for origin in sorted(kernel.origins)]
     numbers = [str(node.node) for node in nodes]
     operators = list(dict.fromkeys(node.operator for node in nodes))

@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING
 
 import atoll
 from atoll.cli.terminal import about, note
-from atoll.compiler.source import Source
 from atoll.errors import InputError, ModelError
 from atoll.formats.tflite.metadata import Metadata, read
-from atoll.graph import Graph
+from atoll.graph import Model
+from atoll.store.source import Source
 from atoll.tasks.description import ModelDescription
 
 if TYPE_CHECKING:
     from atoll.cli.options import DeviceKeywords, ViewKeywords
 
 
-def read_graph(path: Path) -> Graph:
+def read_graph(path: Path) -> Model:
     """The graph in a model or a package."""
     with about(path):
-        return Source(path, cache=False).graph()
+        return Source(path, cache=False).model()
 
 
-def read_metadata(graph: Graph) -> Metadata:
+def read_metadata(graph: Model) -> Metadata:
     try:
         return read(graph)
     except ModelError as error:
@@ -44,7 +44,7 @@ class OpenedModel:
         self.seconds = perf_counter() - started
 
     @cached_property
-    def graph(self) -> Graph:
+    def graph(self) -> Model:
         return read_graph(self.path)
 
     @cached_property

@@ -41,26 +41,25 @@ def compile_model(
 ) -> None:
     """Compile a model into an .atoll package, for this machine or others."""
     from atoll.cli.inputs.files import protect, replacing
-    from atoll.compiler import container, package
-    from atoll.compiler.compilation import Compilation
+    from atoll.compiler.options import checked
+    from atoll.compiler.saving import save_package
+    from atoll.runtime.compile import opened
+    from atoll.store.sections import MAGIC
+    from atoll.store.source import Source
 
     output = output or Path(f"{path.stem}.atoll")
     protect([path, sign, fallback], [output])
     if output.is_file() and output.stat().st_size:
         with output.open("rb") as old:
-            if old.read(len(container.MAGIC)) != container.MAGIC:
+            if old.read(len(MAGIC)) != MAGIC:
                 raise InputError(f"{output} exists and is not a package; write to another file")
     with about(path), replacing(output, "wb") as file:
-        compilation = Compilation(
-            path,
-            fallback=fallback,
-            devices=device or None,
-            threads=threads,
-            preference=preference.value,
-            **choice.keywords(),
+        options = checked(
+            devices=device or None, threads=threads, preference=preference.value, **choice.keywords()
         )
-        compilation.save(file, private_key=sign, targets=target or None)
-    targets = ", ".join(package.describe(output)["targets"]) or "no target"
+        save_package(*opened(path, options, fallback=fallback), file, sign, target or None)
+    label = Source(output, cache=False).label()
+    targets = ", ".join(label.targets if label else ()) or "no target"
     say(f"wrote {output}: {size(output.stat().st_size)}, for {targets}, {'signed' if sign else 'unsigned'}")
     if not sign:
         say("Its native code runs only if signed (--sign KEY); as it is, it is recompiled where it is used.")
@@ -73,7 +72,7 @@ def keygen(
     ] = Path("atoll.key"),
 ) -> None:
     """Make a pair of keys for signing packages."""
-    from atoll.compiler.signing import generate_keys
+    from atoll.store.signing import generate_keys
 
     if not name.name or name.is_dir() or name.suffix == ".pub":
         raise InputError(f"{name} cannot be the private key's file; name one such as release.key")

@@ -50,9 +50,9 @@ def serve(
     """Share the devices and the scheduler between programs, Frigate among them."""
     import logging
 
-    from atoll.compiler import twin
     from atoll.compiler.candidates import Candidates
-    from atoll.service import endpoints
+    from atoll.compiler.fallback import VARIABLE
+    from atoll.devices.service import endpoints
     from atoll.service.frigate import FrigateDefaults, FrigateHandler
     from atoll.service.listener import Handler, Listener
     from atoll.service.native import NativeHandler
@@ -65,8 +65,8 @@ def serve(
         raise typer.BadParameter("it is for Frigate, so give --frigate too", param_hint="--model")
     Candidates(device or None)  # A wrong name is an error now, and not for each client.
     if fallback:
-        named = [*map(str, fallback), os.environ.get(twin.VARIABLE, "")]
-        os.environ[twin.VARIABLE] = os.pathsep.join(named)
+        named = [*map(str, fallback), os.environ.get(VARIABLE, "")]
+        os.environ[VARIABLE] = os.pathsep.join(named)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("atoll.service").setLevel(logging.INFO)
     # While one thread compiles, the others would wait 5 ms for the interpreter after each use of a socket.

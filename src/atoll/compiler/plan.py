@@ -1,210 +1,159 @@
-"""From a specialised graph to a plan, the form that the cache and packages keep, and on to an executable."""
+"""What compiling gives: which device runs each part of a model, why, and what that device made of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from atoll.compiler.candidates import Candidates, blame
-from atoll.compiler.container import as_bytes
-from atoll.compiler.executable import Executable, Port, Step
-from atoll.devices.protocol import Artifact, Control, Cost, Options, Program, Runner
-from atoll.devices.registry import HOST
-from atoll.errors import DeviceError
+from atoll.compiler.ports import Port
+from atoll.devices.protocol import Artifact, Shapes
+from atoll.logs import printable
+from atoll.records import Record
 
-if TYPE_CHECKING:
-    from atoll.graph import Graph, Tensor
-
-Plan = dict[str, Any]
+# A package's plans are used only if this was the same when it was saved. It is that of `Plan.artifact`.
+LAYOUT = 1
+NOTHING = Artifact({}, {})
 
 
-def interface(graph: Graph) -> Plan:
-    """The part of a plan that tells what the model takes, gives and remembers."""
-    entry = next(iter(graph.signatures.values()), None)
-    return {
-        "inputs": _ports(graph.inputs, entry.inputs if entry else {}, len(graph.states)),
-        "outputs": _ports(graph.outputs, entry.outputs if entry else {}, len(graph.states)),
-        "signature": next(iter(graph.signatures), None),
-        "states": [[s.name, s.initial.dtype.str, s.initial.shape, s.initial] for s in graph.states],
-    }
+class Step(Record):
+    """The part of a model that one device runs in one go."""
+
+    device: str
+    operators: tuple[str, ...]  # One for each node, in order.
+    reason: str
+    origins: tuple[tuple[int, ...], ...]  # For each node, the model's own nodes that it stands for.
+    dynamic: bool  # The size of one of its outputs is unknown until the run.
+    inputs: tuple[int, ...]  # The slots that it reads.
+    outputs: tuple[int, ...]  # The slots that it fills.
+    positions: tuple[int, ...] = ()  # Of its nodes in the specialised graph.
+    candidate: str = ""  # The name by which its device was asked for, such as "edgetpu:usb:0".
+    interface: int = 1  # As `Device.interface`.
+    artifact: Artifact = NOTHING
+
+    def __str__(self) -> str:
+        counts = Counter(self.operators).items()
+        operators = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts)
+        return printable(f"{self.device}: {operators or 'no operators'} ({self.reason})")
 
 
-def make(graph: Graph, candidates: Candidates, options: Options, control: Control) -> Plan:
-    """Partition a graph, and have each device compile its steps."""
-    from atoll.compiler.partition import partition
+class Subject(Record):
+    """What a plan was made of, and for what."""
 
-    names = candidates.for_operators({node.operator for node in graph.nodes})
-    devices = [candidates[name] for name in names]
-    columns: list[list[Cost | str]] = []
-    for name, device in zip(names, devices, strict=True):
-        control.check()
-        with blame(name):
-            columns.append([device.refusal(node) or device.cost(node) for node in graph.nodes])
-    offers = list(zip(*columns, strict=True))
-    parts = partition(graph, devices, offers, options.preference)
-    placed = [names[devices.index(part.device)] for part in parts]
-    # Outputs that no node writes are copied by the last step on the host.
-    copier = max(range(len(parts)), key=lambda number: (placed[number] in HOST, number))
-    pieces, slots = split(graph, [part.positions for part in parts], copier)
+    nodes: Sequence[Sequence[str]] = ()  # The operator and first output's name of each that `origins` count.
+    operators: Sequence[str] = ()  # All that the model has.
+    target: str = ""
+    input_shapes: Shapes | None = None  # These three are the options.
+    outputs: list[str | int] | None = None
+    signature: str | None = None
+    entry: str | None = None  # The signature that was compiled, also if none was asked for.
+    runs_on_host: bool = True  # Whether it could do without its accelerators.
+    copier: int = 0  # The step that copies the outputs which no node writes.
 
-    steps = []
-    for name, part, (piece, reads, writes) in zip(placed, parts, pieces, strict=True):
-        control.check()
-        with blame(name):
-            artifact = part.device.compile(piece, options, control)
-        steps.append(
-            {
-                "device": name,
-                "reason": part.reason,
-                "positions": part.positions,
-                "operators": [node.operator for node in piece.nodes],
-                "origins": [node.origins for node in piece.nodes],
-                "inputs": reads,
-                "outputs": writes,
-                "dynamic": any(tensor.dynamic for tensor in piece.outputs),
-                "description": artifact.description,
-                "sections": artifact.sections,
-            }
+
+class Plan(tuple[Step, ...]):
+    """Steps that run in order and pass arrays through numbered slots, each filled once.
+
+    The first slots are the inputs and then the states. The next are the outputs and then the states after the
+    run. The rest pass between steps. A lone step reads and fills all of the first two kinds, in order.
+    """
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    states: tuple[tuple[str, np.ndarray], ...]  # Names and read-only initial values.
+    subject: Subject
+    from_cache = False
+
+    @classmethod
+    def of(
+        cls,
+        steps: Iterable[Step],
+        inputs: Iterable[Port],
+        outputs: Iterable[Port],
+        states: Iterable[tuple[str, np.ndarray]],
+        subject: Subject,
+    ) -> Plan:
+        plan = cls(steps)
+        plan.inputs, plan.outputs, plan.states, plan.subject = (
+            tuple(inputs),
+            tuple(outputs),
+            tuple(states),
+            subject,
         )
-    control.check()
-    hosts = [column for column, name in enumerate(names) if name in HOST]
-    return {
-        "steps": steps,
-        "slots": slots,
-        "copier": copier,
-        "runs_on_host": all(any(not isinstance(row[column], str) for column in hosts) for row in offers),
-    }
+        return plan
 
+    @property
+    def dynamic(self) -> bool:
+        """Whether it has tensors whose size is unknown until the run."""
+        return any(step.dynamic for step in self)
 
-def split(
-    graph: Graph, groups: Sequence[Sequence[int]], copier: int
-) -> tuple[list[tuple[Graph, list[int], list[int]]], int]:
-    """For each group of nodes its graph and the slots that it reads and fills; and the number of slots."""
-    from atoll.graph import Graph
+    @property
+    def input_slots(self) -> range:
+        return range(len(self.inputs) + len(self.states))
 
-    first, count = len(graph.inputs), len(graph.inputs) + len(graph.outputs)
-    if len(groups) == 1:
-        return [(graph, list(range(first)), list(range(first, count)))], count
-    nodes = [[graph.nodes[position] for position in group] for group in groups]
-    makers = {tensor: step for step, group in enumerate(nodes) for node in group for tensor in node.outputs}
-    slots = {tensor: slot for slot, tensor in enumerate(graph.inputs)}
-    writes: list[dict[int, Tensor]] = [{} for _ in groups]
-    for slot, tensor in enumerate(graph.outputs, first):
-        writes[makers.get(tensor, copier)][slot] = tensor
-        slots.setdefault(tensor, slot)
-    reads = []
-    for step, group in enumerate(nodes):
-        used = dict.fromkeys(
-            (*(tensor for node in group for tensor in node.operands), *writes[step].values())
+    @property
+    def output_slots(self) -> range:
+        first = len(self.input_slots)
+        return range(first, first + len(self.outputs) + len(self.states))
+
+    def outline(self) -> Plan:
+        """The same without code, weights or states, so that keeping it keeps no file mapped."""
+        steps = (step._replace(artifact=NOTHING) for step in self)
+        return Plan.of(steps, self.inputs, self.outputs, (), self.subject)
+
+    def artifact(self) -> Artifact:
+        """The form that the cache and packages keep."""
+        sections = {f"state/{number}": value for number, (_, value) in enumerate(self.states)}
+        for number, step in enumerate(self):
+            sections |= {f"{number}/{name}": data for name, data in step.artifact.sections.items()}
+        inputs, outputs = (
+            [port._replace(roles=())._asdict() | {"dtype": port.dtype.str} for port in side]
+            for side in (self.inputs, self.outputs)
         )
-        reads.append([tensor for tensor in used if tensor.data is None and makers.get(tensor) != step])
-        for tensor in reads[-1]:
-            if tensor not in slots:
-                slots[tensor], writes[makers[tensor]][count] = count, tensor
-                count += 1
-    return [
-        (Graph(inputs, list(outputs.values()), group, graph.name), [slots[t] for t in inputs], list(outputs))
-        for group, inputs, outputs in zip(nodes, reads, writes, strict=True)
-    ], count
-
-
-def runs_here(plan: Plan, candidates: Candidates) -> bool:
-    """Whether the candidates can run a plan that may come from another machine."""
-    for step in plan["steps"]:
-        if (name := candidates.like(step["device"])) is None:
-            return False
-        with blame(name):
-            if not candidates[name].runs(_artifact(step)):
-                return False
-    return True
-
-
-def load(
-    plan: Plan, candidates: Candidates, options: Options, graph: Callable[[], Graph], *, from_cache: bool
-) -> Executable:
-    """Make a trusted plan ready to run. `graph` is called only if a device needs its nodes."""
-
-    @cache
-    def pieces() -> list[tuple[Graph, list[int], list[int]]]:
-        return split(graph(), [step["positions"] for step in plan["steps"]], plan["copier"])[0]
-
-    steps: list[Step] = []
-    try:
-        for number, step in enumerate(plan["steps"]):
-            name, artifact = candidates.like(step["device"]) or step["device"], _artifact(step)
-            device = candidates[name]
-            with blame(name):
-                program: Program = Foreign(plan["target"])
-                if device.runs(artifact):
-                    program = device.load(artifact, options, partial(lambda at: pieces()[at][0], number))
-            operators, origins = tuple(step["operators"]), tuple(map(tuple, step["origins"]))
-            slots = tuple(step["inputs"]), tuple(step["outputs"])
-            steps.append(
-                Step(
-                    device.name,
-                    operators,
-                    origins,
-                    step["reason"],
-                    program,
-                    *slots,
-                    step["dynamic"],
-                    artifact,
-                )
-            )
-    except BaseException:
-        for loaded in steps:
-            loaded.program.close()
-        raise
-    states = tuple(
-        (name, as_bytes(data).view(dtype).reshape(shape)) for name, dtype, shape, data in plan["states"]
-    )
-    inputs, outputs = ports(plan)
-    return Executable(inputs, outputs, states, tuple(steps), plan["slots"], from_cache, nodes=plan["nodes"])
-
-
-class Foreign(Program):
-    """Stands for code that this processor must not run. The net can still be saved."""
-
-    def __init__(self, target: str | None) -> None:
-        self.target = target
-
-    def runner(self) -> Runner:
-        return self.profile
-
-    def profile(self, *_: Any) -> Any:
-        raise DeviceError(
-            f"this machine cannot run code for the target {self.target!r}; save the net as a package for "
-            f"one that can, or leave `target` out"
-        )
-
-
-def ports(plan: Plan) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
-    def port(record: dict[str, Any]) -> Port:
-        fields: Any = {name: tuple(value) if type(value) is list else value for name, value in record.items()}
-        return Port(**fields | {"dtype": np.dtype(record["dtype"])})
-
-    return tuple(map(port, plan["inputs"])), tuple(map(port, plan["outputs"]))
-
-
-def _ports(tensors: list[Tensor], aliases: dict[str, Tensor], states: int) -> list[dict[str, Any]]:
-    named = {tensor: alias for alias, tensor in aliases.items()}
-    return [
-        {
-            **{
-                name: getattr(tensor, name)
-                for name in ("name", "index", "shape", "signature", "maximum", "dynamic")
-            },
-            "alias": named.get(tensor),
-            "dtype": tensor.dtype.str,
-            "scale": tensor.scale if tensor.quantized else None,
-            "zero_point": tensor.zero_point if tensor.quantized else None,
+        description = {
+            "layout": LAYOUT,
+            "target": self.subject.target,
+            "subject": self.subject._asdict(),
+            "inputs": inputs,
+            "outputs": outputs,
+            "states": [(name, value.dtype.str, value.shape) for name, value in self.states],
+            "steps": [step._asdict() | {"artifact": step.artifact.description} for step in self],
         }
-        for tensor in tensors[: len(tensors) - states]
-    ]
+        return Artifact(description, sections)
+
+    @classmethod
+    def restored(cls, artifact: Artifact) -> Plan:
+        """From a trusted artifact of today's layout, whose sections are bytes."""
+        description = artifact.description
+        parts: dict[str, dict[str, np.ndarray]] = {}
+        for key, data in artifact.sections.items():
+            part, _, name = key.partition("/")
+            parts.setdefault(part, {})[name] = data
+        steps = []
+        for number, fields in enumerate(description["steps"]):
+            own = Artifact(fields["artifact"], parts.get(str(number), {}))
+            steps.append(
+                Step(**_frozen(fields))._replace(origins=tuple(map(tuple, fields["origins"])), artifact=own)
+            )
+        inputs, outputs = (
+            [Port(**_frozen(fields) | {"dtype": np.dtype(fields["dtype"])}) for fields in description[side]]
+            for side in ("inputs", "outputs")
+        )
+        states = [
+            (name, parts["state"][str(number)].view(dtype).reshape(shape))
+            for number, (name, dtype, shape) in enumerate(description["states"])
+        ]
+        plan = cls.of(steps, inputs, outputs, states, Subject(**description["subject"]))
+        plan.from_cache = True
+        return plan
+
+    def __repr__(self) -> str:
+        lines = [f"{number}. {step}" for number, step in enumerate(self)]
+        if self.dynamic:
+            lines.append("Some tensors have an unknown size until the run.")
+        return "\n".join(lines)
 
 
-def _artifact(step: dict[str, Any]) -> Artifact:
-    return Artifact(step["description"], {name: as_bytes(data) for name, data in step["sections"].items()})
+def _frozen(fields: dict) -> dict:
+    return {name: tuple(value) if type(value) is list else value for name, value in fields.items()}

@@ -62,9 +62,9 @@ class DelegateDevice(Device):
 
     def refusal(self, node: Node) -> str | None:
         from atoll.graph import Graph
-        from atoll.operators import lookup
+        from atoll.operators import operator_of
 
-        operator, interpreter = lookup(node.operator), litert()
+        operator, interpreter = operator_of(node), litert()
         if any(tensor.dynamic or not tensor.size for tensor in (*node.operands, *node.outputs)):
             return "a tensor is empty or of unknown size"
         if node.subgraphs:
@@ -73,10 +73,7 @@ class DelegateDevice(Device):
             return "atoll keeps a model's state itself"
         if node.operator == "edgetpu-custom-op":
             return None if self.library else "it needs libedgetpu"
-        if (
-            node.version is None
-            and len({t.dtype for t in (*node.operands[:1], node.output) if t.quantized}) > 1
-        ):
+        if node.derived and len({t.dtype for t in (*node.operands[:1], node.output) if t.quantized}) > 1:
             # LiteRT accepts mixtures that no converter writes, as in recurrent cells, and gets them wrong.
             return "atoll made it, with types that LiteRT is not known to mix correctly"
         inputs = [tensor for tensor in dict.fromkeys(node.operands) if tensor.data is None]

@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
-import atoll
+from atoll import logs
 from atoll.devices import registry
 from atoll.devices.edgetpu import chips, options
 from atoll.devices.edgetpu.chip import Chip, ChipLease
@@ -136,6 +135,11 @@ class EdgeTpuHandle(DeviceHandle):
         return self._unit.options._asdict()
 
     @property
+    def public_key(self) -> bytes | None:
+        """The key that it was opened with, which a package for it must be signed by."""
+        return self._unit.options.public_key
+
+    @property
     def temperature(self) -> float | None:
         return self._unit.temperature() if self.ready else None
 
@@ -182,7 +186,7 @@ def open_device(
     name = "" if device is None else os.fspath(device) if isinstance(device, os.PathLike) else str(device)
     given = options.parse(settings)
     if given.get("verbosity", -1) >= 0:
-        atoll.set_verbosity(given["verbosity"])
+        logs.set_verbosity(given["verbosity"])
     kind, _, rest = name.partition(":")
     if kind.lower() in ("", "edgetpu", "default", "pcie", *BUSES) or name[0] in "/-0123456789":
         selector = chips.Selector.parse(rest if kind == "edgetpu" else name)
@@ -237,7 +241,7 @@ def opened_devices() -> list[DeviceHandle]:
     ]
 
 
-def public_key_of(devices: Iterable[object]) -> bytes | None:
-    """The key that one of these handles was opened with, which a package for it must be signed by."""
-    keys = (device._unit.options.public_key for device in devices if isinstance(device, EdgeTpuHandle))
-    return next(filter(None, keys), None)
+def devices_of_segment(position: int) -> list[str] | None:
+    """With several Corals, each segment of a pipeline is kept on one of them, counting round."""
+    corals = len(list_devices("edgetpu"))
+    return [f"edgetpu:{position % corals}", *registry.HOST] if corals > 1 else None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -18,18 +19,27 @@ NEVER = 2**63 - 1
 PRIORITIES = ("high", "medium", "low")
 
 
+Shapes = list[list[int] | None] | dict[str, list[int] | None]
+
+
 class Options(Record):
-    """The settings of one compilation that devices heed."""
+    """All the choices of one compile. `atoll.compile` documents them."""
 
     target: str | None = None  # None is the best that this processor runs.
     threads: int = 1
     preference: str = "latency"
     fuse: bool = True
     reuse_buffers: bool = True
-    loop_timeout: float = 2.0
+    loop_timeout: float = math.inf
     verbosity: int = 0
     automatic_threads: bool = False  # The user gave no number, so a device may use fewer for a small model.
     signer: bytes | None = None  # For `load`: the raw Ed25519 key that the package was verified against.
+    # The rest has had its effect by the time that a device is given a graph.
+    input_shapes: Shapes | None = None
+    outputs: list[str | int] | None = None
+    signature: str | None = None
+    devices: tuple[object, ...] | None = None  # Names, `Device` objects and open handles.
+    timeout: float = math.inf
 
 
 class Cost(Record):
@@ -38,7 +48,7 @@ class Cost(Record):
 
 
 class Artifact(Record):
-    """A compiled step in the form that the cache and packages keep."""
+    """The form in which the cache and packages keep a compiled step, or anything else."""
 
     description: Mapping[str, Any]  # Anything that JSON holds.
     sections: Mapping[str, np.ndarray]  # Bytes. They come back read-only and aligned to at least 64.
@@ -50,6 +60,21 @@ class Timing(Record):
     label: str
     origins: tuple[int, ...]  # As in `Node.origins`.
     seconds: float
+
+
+class Rhythm:
+    """What a net has declared of its runs, in nanoseconds."""
+
+    def __init__(self, frame: int, longest: int, tolerance: int) -> None:
+        self.frame, self.longest, self.tolerance = frame, longest, tolerance  # No frame means no period.
+        self.withdrawn = False
+        self.on_withdrawal: list[Callable[[], None]] = []
+
+    def withdraw(self) -> None:
+        """The net has closed, or declared something else."""
+        self.withdrawn = True
+        while self.on_withdrawal:
+            self.on_withdrawal.pop()()
 
 
 class Control(ctypes.Structure):
@@ -65,6 +90,13 @@ class Control(ctypes.Structure):
         ("cores", ctypes.c_int64),  # The most threads to use from now on, the caller's included. 0 is any.
     )
 
+    # For a device that hands its work to another scheduler:
+    level = 1  # As `rank`, but it may be lower still.
+    deadline = NEVER
+    rhythm: Rhythm | None = None
+    # Told how many bytes the tensors whose size depends on the data are about to need. It may wait, or raise.
+    reserve: Callable[[int], None] | None = None
+
     def attend(self) -> None:
         """Set `attend_at` anew and return to go on, block to pause the work, or raise to end it."""
         self.attend_at = NEVER
@@ -72,6 +104,23 @@ class Control(ctypes.Structure):
     def check(self) -> None:
         if time.monotonic_ns() >= self.attend_at:
             self.attend()
+
+
+class Buffer:
+    """A tensor in a device's own memory. A runner is handed one only if its program `accepts` it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def numpy(self) -> np.ndarray:
+        """A copy on the host."""
+        raise NotImplementedError
+
+    def write(self, array: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def copy(self) -> Buffer:
+        raise NotImplementedError
 
 
 # runner(inputs, outputs, control) runs a step once and returns its outputs in a new list.
@@ -123,6 +172,14 @@ class Program:
         """Run once, and give the outputs and where the time went."""
         raise NotImplementedError
 
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Buffer | None:
+        """Zeros in the device's own memory, or None if it has only the host's."""
+        return None
+
+    def accepts(self, buffer: Buffer) -> bool:
+        """Whether its runners read and fill this buffer where it lies."""
+        return False
+
     def units(self) -> Sequence[Unit] | None:
         """The accelerators that hold this step now, which may be none, or None if it runs on the host."""
         return None
@@ -146,11 +203,30 @@ class Program:
         """Release what dropping the last reference would."""
 
 
+class ModelFile(Protocol):
+    """A whole model, for a device that `takes_models`."""
+
+    path: str | None
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of what `read` gives."""
+
+    def read(self) -> memoryview:
+        """All of it, as one file that `atoll.compile` takes."""
+
+
 class Device:
     """Something that runs parts of graphs. It is given only verified, specialised nodes."""
 
     name: str
     overhead = Cost(0.0, 0.0)  # Of each step, whatever it holds.
+    interface = 1  # An artifact from a package is loaded only if this was the same when it was compiled.
+    on_host = False  # It computes in this process and is always there, so the others fall back to it.
+    # A vendor's compiler wraps its work in an operator that only one device runs. For such a device:
+    own_operator: str | None = None  # It is not asked about models that lack this.
+    own_suffix = ""  # What that compiler adds to the name of a model's file.
+    takes_models = False  # It is given whole models through `plan`, and no graph.
 
     def refusal(self, node: Node) -> str | None:
         """Why the device does not take this node, or None if it does."""
@@ -169,6 +245,10 @@ class Device:
 
     def compile(self, graph: Graph, options: Options, control: Control | None = None) -> Artifact:
         """Prepare a step. Its outputs may repeat, and may be inputs or constants."""
+        raise NotImplementedError
+
+    def plan(self, model: ModelFile, twin: ModelFile | None, options: Options, control: Control) -> Artifact:
+        """With `takes_models`: a plan of one step for this device, as `Plan.artifact` gives it."""
         raise NotImplementedError
 
     def runs(self, artifact: Artifact) -> bool:

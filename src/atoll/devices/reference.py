@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -24,6 +25,7 @@ class ReferenceDevice(Device):
     """Operators are imported late, so that a model that never comes here starts without them."""
 
     name = "reference"
+    on_host = True
     overhead = Cost(5e-6, 5e-6 * WATTS)
 
     def refusal(self, node: Node) -> str | None:
@@ -39,19 +41,27 @@ class ReferenceDevice(Device):
         return Cost(seconds, seconds * WATTS)
 
     def compile(self, graph: Graph, options: Options, control: Control | None = None) -> Artifact:
-        return Artifact({}, {})  # The graph is the program.
+        from atoll.graph.serial import serialise
+
+        return Artifact(*serialise(graph))  # The graph is the program.
 
     def load(self, artifact: Artifact, options: Options, graph: Callable[[], Graph]) -> Program:
-        return ReferenceProgram(graph(), options.loop_timeout)
+        from atoll.graph.serial import deserialise
+
+        return ReferenceProgram(deserialise(*artifact), options.loop_timeout)
 
 
 class ReferenceProgram(Program):
-    def __init__(self, graph: Graph, loop_timeout: float = 2.0) -> None:
-        from atoll.operators.interpreter import Interpreter, Watch
+    threads = 1
 
-        self._interpreter = Interpreter(graph)
+    def __init__(self, graph: Graph, loop_timeout: float = math.inf) -> None:
+        from atoll.operators.interpreter import Evaluator, Watch
+
+        self._interpreter = Evaluator(graph)
         self._watch = Watch(None, loop_timeout)
         self.estimate = sum(map(_seconds, graph.nodes))
+        self.workspace_bytes = self._interpreter.peak_bytes()
+        self.bounded = not any(node.subgraphs or node.output.dynamic for node in graph.nodes if node.outputs)
 
     def runner(self) -> Runner:
         return self.run
@@ -62,7 +72,11 @@ class ReferenceProgram(Program):
         outputs: Sequence[np.ndarray | None] | None = None,
         control: Control | None = None,
     ) -> list[np.ndarray]:
-        watch = self._watch if control is None else self._watch._replace(attend=control.check)
+        watch = (
+            self._watch
+            if control is None
+            else self._watch._replace(attend=control.check, reserve=control.reserve)
+        )
         results = self._interpreter.run(inputs, watch)
         return [_delivered(*pair) for pair in zip(results, outputs or [None] * len(results), strict=True)]
 

@@ -12,6 +12,9 @@ ENTRY_POINTS = "atoll.devices"
 # These compute in this process, so they are always there, and the rest fall back to them.
 HOST = ("cpu", "reference")
 
+# Nothing can stand in for these, and what they compile depends only on atoll and the options.
+SETTLED = ("edgetpu", *HOST)
+
 # A factory is called with the text after the first colon of the device's name, if there is any.
 Factory = Callable[..., Device]
 
@@ -20,6 +23,7 @@ _BUILT_IN = {
     "reference": "ReferenceDevice",
     "edgetpu": "EdgeTpuDevice",
     "delegate": "DelegateDevice",
+    "service": "ServiceDevice",
 }
 _registered: dict[str, Factory] = {}
 _defaults: dict[str, None] = {}

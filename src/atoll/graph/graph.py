@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -20,9 +18,9 @@ class Node:
     operator: str  # Such as "CONV_2D", or a custom operator's own name.
     inputs: list[Tensor | None]  # None stands for an optional input that was left out.
     outputs: list[Tensor]
-    attributes: dict[str, Any] = field(default_factory=dict)  # A branch or loop body is a `Graph`.
+    attributes: dict[str, object] = field(default_factory=dict)  # Read them through `operator_of`, typed.
     origins: tuple[int, ...] = ()  # Positions of the model's own nodes that this one stands for.
-    version: int | None = None  # The operator's version in the file that it was read from.
+    derived: bool = False  # An expansion or a rewrite made it, so no converter may ever write its like.
 
     def input(self, position: int) -> Tensor:
         """An input that must be there."""
@@ -57,15 +55,6 @@ class State:
     initial: np.ndarray
 
 
-@dataclass(frozen=True)
-class Signature:
-    """A named way into a model: one of its graphs, with its own names for the inputs and outputs."""
-
-    graph: Graph
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
-
-
 @dataclass(eq=False)
 class Graph:
     """Nodes in an order in which they can run.
@@ -79,23 +68,22 @@ class Graph:
     nodes: list[Node]
     name: str = ""
     states: list[State] = field(default_factory=list)
-    numbered: list[Tensor] = field(default_factory=list, repr=False)  # Its file's tensors, by `index`.
-    # A model's first graph stands for the whole model, and only it has these.
-    signatures: dict[str, Signature] = field(default_factory=dict, repr=False)
-    subgraphs: list[Graph] = field(default_factory=list, repr=False)  # All of its file's, itself first.
-    metadata: dict[str, bytes] = field(default_factory=dict, repr=False)
-    attachments: bytes = field(default=b"", repr=False)  # A zip archive of labels and the like.
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .tflite file. If that fails, any file that was there stays as it was."""
-        from atoll.formats import save  # The one call upwards, listed as such beside the layers' rule.
-
-        save(self, path)
 
     def tensors(self) -> Iterator[Tensor]:
         """Each tensor once, in order of first use."""
         used = (tensor for node in self.nodes for tensor in (*node.operands, *node.outputs))
         return iter(dict.fromkeys((*self.inputs, *used, *self.outputs)))
+
+    def listing(self, indent: str = "") -> str:
+        """For people: a line for each node, with branches and loop bodies beneath."""
+        lines = [f"{indent}graph {self.name!r} of {self.inputs}"]
+        for node in self.nodes:
+            plain = {name: value for name, value in node.attributes.items() if not isinstance(value, Graph)}
+            lines.append(
+                f"{indent}  {node.outputs} = {node.operator}{node.inputs} {plain or ''!s:.300}".rstrip()
+            )
+            lines += [graph.listing(indent + "    ") for graph in node.subgraphs]
+        return "\n".join([*lines, f"{indent}  gives {self.outputs}"])
 
     def producers(self) -> dict[Tensor, Node]:
         return {tensor: node for node in self.nodes for tensor in node.outputs}
@@ -107,3 +95,15 @@ class Graph:
             for tensor in node.operands:
                 readers[tensor].append(node)
         return readers
+
+
+def live(
+    nodes: list[Node], outputs: Iterable[Tensor], has_effect: Callable[[Node], object] = lambda _: False
+) -> list[Node]:
+    """Those of the nodes that the outputs need, or that have an effect of their own or serve one that has."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs) or has_effect(node):
+            needed.update(node.operands)
+            kept.append(node)
+    return kept[::-1]

@@ -13,6 +13,9 @@ Shape = tuple[int, ...]
 RESOURCE = np.dtype(object)  # A handle to a variable.
 STRING = np.dtype("S")
 VARIANT = np.dtype("V")
+_NUMBERS = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16"
+TYPES = {dtype.name: dtype for dtype in (*map(np.dtype, _NUMBERS.split()), RESOURCE, STRING, VARIANT)}
+NARROW = {"int2": 2, "int4": 4, "uint4": 4, "bfloat16": 16}  # With the bits of each.
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,10 @@ class Tensor:
     maximum: Shape | None = None  # Bounds on those dimensions.
     dynamic: bool = False  # The shape depends on the data, so `shape` means nothing until the run.
     variable: bool = False  # A recurrent operator updates it in place. Specialising turns it into `State`.
-    index: int | None = None  # Its number in the file that it was read from.
-    storage: str | None = None  # Its file's type, where NumPy has none: "INT4", "BFLOAT16" and their kin.
+    index: int | None = None  # The number by which users may name it, which is its file's.
+    storage: str | None = (
+        None  # The narrower type that its values fit, where NumPy has none: one of `NARROW`.
+    )
 
     @property
     def rank(self) -> int:

@@ -27,6 +27,7 @@ from atoll.operators.compose import Composer
 from atoll.operators.definition import Assembly, Elementwise, Operator, Selection, require
 from atoll.operators.registry import (
     OPERATORS,
+    check_attributes,
     describe,
     evaluate,
     expand,
@@ -34,6 +35,7 @@ from atoll.operators.registry import (
     infer,
     is_static,
     lookup,
+    operator_of,
     register,
     work,
 )
@@ -45,6 +47,7 @@ __all__ = [
     "Elementwise",
     "Operator",
     "Selection",
+    "check_attributes",
     "describe",
     "evaluate",
     "expand",
@@ -52,6 +55,7 @@ __all__ = [
     "infer",
     "is_static",
     "lookup",
+    "operator_of",
     "register",
     "require",
     "work",

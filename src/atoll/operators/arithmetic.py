@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from atoll.graph import Tensor
-from atoll.operators.definition import Math, require
+from atoll.graph import Tensor, quantization
+from atoll.operators.definition import Math, Numbers, require
 
 # The fused activations that are clamps. Whole numbers, so that they suit integers too.
 CLAMPS: dict[str, tuple[float, float]] = {
@@ -19,7 +19,6 @@ CLAMPS: dict[str, tuple[float, float]] = {
     "RELU6": (0, 6),
     "RELU_N1_TO_1": (-1, 1),
 }
-ACTIVATIONS = (*CLAMPS, "TANH", "SIGN_BIT")  # Only recurrent cells use the last two.
 
 
 def signing_zeros(operation: np.ufunc, apply: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
@@ -65,7 +64,7 @@ class _NumpyMath:
 NUMPY: Any = _NumpyMath()  # `Math` on arrays.
 
 
-def activate(m: Math, name: str, x: Any) -> Any:
+def activate(m: Math, name: str, x: Numbers) -> Numbers:
     """A fused activation, on real values."""
     if name == "TANH":
         return m.tanh(x)
@@ -77,7 +76,7 @@ def activate(m: Math, name: str, x: Any) -> Any:
     return m.minimum(x, high) if high < math.inf else x
 
 
-def activation_bounds(name: str, tensor: Tensor) -> tuple[Any, Any]:
+def activation_bounds(name: str, tensor: Tensor) -> tuple[Numbers, Numbers]:
     """The least and greatest value that a clamp leaves in `tensor`: stored integers if it is quantized."""
     if not tensor.quantized:
         return float(CLAMPS[name][0]), float(CLAMPS[name][1])
@@ -95,52 +94,43 @@ def away(x: np.ndarray) -> np.ndarray:
         return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
-def saturate(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Floats as integers, truncated and held to the type's range. NaN counts as minus infinity."""
-    limits = np.iinfo(dtype)
-    if dtype.itemsize <= 2 and x.dtype.itemsize >= 4:
-        return np.fmin(np.fmax(x, limits.min), limits.max).astype(dtype)
-    x = np.fmax(x.astype(np.float64), float(limits.min))
-    over = x >= float(limits.max)  # No float is exactly the greatest int64.
-    return np.where(over, dtype.type(limits.max), np.where(over, 0, x).astype(dtype))
-
-
 def zero(tensor: Tensor) -> np.ndarray:
     """The real value 0 as `tensor` stores it."""
     return np.array(tensor.zero_point if tensor.quantized and tensor.dtype.itemsize <= 2 else 0, tensor.dtype)
 
 
-def centered(stored: np.ndarray, tensor: Tensor, dtype: Any = np.float32) -> np.ndarray:
+def centered(stored: np.ndarray, tensor: Tensor, dtype: type = np.float32) -> np.ndarray:
     """stored - zero_point, rounded at most once."""
     if not tensor.quantized:
         return stored.astype(dtype, copy=False)
-    exact = dtype if stored.dtype.itemsize <= 2 else np.int64
-    return (stored.astype(exact) - _along(tensor, "zero_points", exact, stored.ndim)).astype(
-        dtype, copy=False
+    return quantization.centered(
+        stored, stored.dtype, _along(tensor, "zero_points", np.int64, stored.ndim), dtype
     )
 
 
 def dequantize(stored: np.ndarray, tensor: Tensor) -> np.ndarray:
     """Real values in float32. A tensor that is not quantized is left as it is."""
-    if not tensor.quantized:
-        return stored
-    return centered(stored, tensor) * _along(tensor, "scales", np.float32, stored.ndim)
+    return (
+        quantization.dequantize(stored, stored.dtype, *_steps(tensor, stored.ndim))
+        if tensor.quantized
+        else stored
+    )
 
 
 def quantize(real: np.ndarray, tensor: Tensor) -> np.ndarray:
     """Real values as `tensor` stores them."""
     if not tensor.quantized:
         return real.astype(tensor.dtype, copy=False)
-    reciprocal = np.float32(1) / _along(tensor, "scales", np.float32, real.ndim)
-    return store(real.astype(np.float32, copy=False) * reciprocal, tensor)
+    return quantization.quantize(real, tensor.dtype, *_steps(tensor, real.ndim))
 
 
 def store(steps: np.ndarray, tensor: Tensor) -> np.ndarray:
     """zero_point + even(steps), saturated."""
-    exact = np.float32 if tensor.dtype.itemsize <= 2 else np.float64
-    return saturate(
-        np.rint(steps, dtype=exact) + _along(tensor, "zero_points", exact, steps.ndim), tensor.dtype
-    )
+    return quantization.store(steps, tensor.dtype, _along(tensor, "zero_points", np.int64, steps.ndim))
+
+
+def _steps(tensor: Tensor, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    return _along(tensor, "scales", np.float32, rank), _along(tensor, "zero_points", np.int64, rank)
 
 
 def multipliers(x: Tensor, w: Tensor, y: Tensor) -> np.ndarray:
@@ -153,7 +143,7 @@ def multipliers(x: Tensor, w: Tensor, y: Tensor) -> np.ndarray:
     return result
 
 
-def requantize(sums: np.ndarray, multiplier: Any, tensor: Tensor) -> np.ndarray:
+def requantize(sums: np.ndarray, multiplier: np.ndarray | np.floating, tensor: Tensor) -> np.ndarray:
     """Integer sums as `tensor` stores them. Several multipliers lie along the last axis."""
     return store(sums.astype(np.float32) * multiplier, tensor)
 
@@ -174,7 +164,7 @@ def factors(ratios: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
     return np.ldexp(fraction, exponent - later), np.ldexp(1.0, later)
 
 
-def rescale_wide(sums: np.ndarray, first: Any, second: Any) -> np.ndarray:
+def rescale_wide(sums: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Integer sums times the two `factors`, as whole numbers in float64."""
     return away(np.floor(sums.astype(np.float64) * first + 0.5) * second)
 
@@ -194,10 +184,10 @@ def quantize_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return stored - zero_point, np.float32(1) / steps
 
 
-def _along(tensor: Tensor, field: str, dtype: Any, rank: int) -> np.ndarray:
+def _along(tensor: Tensor, field: str, dtype: type, rank: int) -> np.ndarray:
     """The tensor's scales or zero points, shaped to broadcast over an array of `rank`."""
     found = tensor.quantization
     if found is None:
         return np.array(field == "scales", dtype)
-    array = np.array(getattr(found, field), dtype)
+    array: np.ndarray = np.array(getattr(found, field), dtype)
     return array.reshape((-1,) + (1,) * (rank - found.axis - 1)) if found.per_channel else array.reshape(())

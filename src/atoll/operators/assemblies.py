@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,15 +23,15 @@ Pieces = Iterator[tuple[np.ndarray, np.ndarray]]
 @register
 class Concatenation(Move, Assembly):
     name = "CONCATENATION"
-    defaults = {"axis": 0, "fused_activation_function": "NONE"}
+    axis: int = 0
+    fused_activation_function: Literal["NONE"] = "NONE"
     arity = (1, checks.MANY)
     sources = None
 
     def shapes(self, node: Node) -> Sequence[Shape | None]:
-        checks.one_of(node, "fused_activation_function", ["NONE"])
         first = node.input(0)
         shapes = [tensor.shape or (1,) for tensor in node.operands]  # Scalars join into a vector.
-        axis = axis_of(node.attributes["axis"], len(shapes[0]))
+        axis = axis_of(self.axis, len(shapes[0]))
         head, tail = shapes[0][:axis], shapes[0][axis + 1 :]
         for tensor, shape in zip(node.operands, shapes, strict=True):
             fits = len(shape) == len(shapes[0]) and (shape[:axis], shape[axis + 1 :]) == (head, tail)
@@ -39,7 +39,7 @@ class Concatenation(Move, Assembly):
         return [(*head, sum(shape[axis] for shape in shapes), *tail)]
 
     def pieces(self, node: Node, out: np.ndarray, *inputs: Any) -> Pieces:
-        axis, start = node.attributes["axis"] % out.ndim, 0
+        axis, start = self.axis % out.ndim, 0
         for x in inputs:
             x = x if x.ndim else x[None]
             yield out[(*[slice(None)] * axis, slice(start, start + x.shape[axis]))], x
@@ -49,19 +49,20 @@ class Concatenation(Move, Assembly):
 @register
 class Pack(Move, Assembly):
     name = "PACK"
-    defaults = {"axis": 0}
+    axis: int = 0
+    hints = ("values_count",)
     arity = (1, checks.MANY)
     sources = None
 
     def shapes(self, node: Node) -> Sequence[Shape | None]:
         shape = node.input(0).shape
-        axis = axis_of(node.attributes["axis"], len(shape) + 1)
+        axis = axis_of(self.axis, len(shape) + 1)
         for tensor in node.operands:
             checks.shaped(tensor, shape)
         return [(*shape[:axis], len(node.inputs), *shape[axis:])]
 
     def pieces(self, node: Node, out: np.ndarray, *inputs: Any) -> Pieces:
-        axis = node.attributes["axis"] % out.ndim
+        axis = self.axis % out.ndim
         for position, x in enumerate(inputs):
             yield view_of(out, [*[slice(None)] * axis, position]), x
 
@@ -115,11 +116,11 @@ class PadV2(Pad):
 @register
 class MirrorPad(Pad):
     name = "MIRROR_PAD"
-    defaults = {"mode": "REFLECT"}
+    mode: Literal["REFLECT", "SYMMETRIC"] = "REFLECT"
     arity = (2, 2)
 
     def shapes(self, node: Node) -> Sequence[Shape | None]:
-        skip = checks.one_of(node, "mode", ("REFLECT", "SYMMETRIC")) == "REFLECT"
+        skip = self.mode == "REFLECT"
         x, [shape] = node.input(0), super().shapes(node)
         if shape is not None:
             fits = all(
@@ -129,7 +130,7 @@ class MirrorPad(Pad):
         return [shape]
 
     def pieces(self, node: Node, out: np.ndarray, *inputs: Any) -> Pieces:
-        x, skip = inputs[0], node.attributes["mode"] == "REFLECT"
+        x, skip = inputs[0], self.mode == "REFLECT"
         stretches = []  # For each axis, pairs of where in the output and where in the input.
         for size, (before, after) in zip(x.shape, self.margins(node), strict=True):
             pairs = [(slice(before, before + size), slice(None))]

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from atoll.errors import ModelError
-from atoll.graph import Node, Quantization, Shape, Tensor
+from atoll.graph import Quantization, Shape, Tensor
 
 # Kinds of data. Any type that is not an integer is a kind of its own, under NumPy's name.
 QUANTIZED = "quantized"
@@ -150,18 +150,11 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def positive(node: Node, *keys: str) -> list[int]:
-    for key in keys:
-        if node.attributes[key] <= 0:
-            raise ModelError(f"{key} must be positive, not {node.attributes[key]}")
-    return [node.attributes[key] for key in keys]
-
-
-def one_of(node: Node, key: str, choices: Collection[str]) -> str:
-    value = node.attributes[key]
-    if value not in choices:
-        raise ModelError(f"{key} must be {' or '.join(choices)}, not {value!r}")
-    return value
+def positive(**attributes: int) -> list[int]:
+    for name, value in attributes.items():
+        if value <= 0:
+            raise ModelError(f"{name} must be positive, not {value}")
+    return list(attributes.values())
 
 
 def broadcast(*shapes: Shape) -> Shape:

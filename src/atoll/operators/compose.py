@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from atoll.graph import Node, Quantization, Tensor
 from atoll.operators.registry import infer
@@ -22,7 +21,9 @@ class Composer:
         self.node = node
         self.nodes: list[Node] = []
 
-    def __call__(self, operator: str, *inputs: Any, out: Tensor | None = None, **attributes: Any) -> Tensor:
+    def __call__(
+        self, operator: str, *inputs: object, out: Tensor | None = None, **attributes: object
+    ) -> Tensor:
         """Add a node with one output: `out`, or a new tensor of the first input's type and quantization.
 
         An input that is not a Tensor or None becomes a constant.
@@ -32,12 +33,20 @@ class Composer:
             out = self.like(next(tensor for tensor in tensors if tensor is not None))
         return self.several(operator, *tensors, outputs=[out], **attributes)[0]
 
-    def several(self, operator: str, *inputs: Any, outputs: list[Tensor], **attributes: Any) -> list[Tensor]:
+    def several(
+        self, operator: str, *inputs: object, outputs: list[Tensor], **attributes: object
+    ) -> list[Tensor]:
         """Add a node with the given outputs."""
-        node = Node(operator, self._tensors(inputs), outputs, attributes, self.node.origins)
+        node = Node(operator, self._tensors(inputs), outputs, attributes, self.node.origins, derived=True)
         infer(node)
         self.nodes.append(node)
         return outputs
+
+    def again(self, node: Node, *inputs: object, out: Tensor | None = None) -> Tensor:
+        """Add a node with the operator and attributes of another."""
+        return self.several(
+            node.operator, *inputs, outputs=[out or self.like(node.output)], **node.attributes
+        )[0]
 
     def split(self, x: Tensor, axis: int, count: int) -> list[Tensor]:
         """Equal parts."""
@@ -45,7 +54,7 @@ class Composer:
             return [x]
         return self.several("SPLIT", axis, x, outputs=[self.like(x) for _ in range(count)], num_splits=count)
 
-    def tensor(self, dtype: Any, quantization: Quantization | None = None) -> Tensor:
+    def tensor(self, dtype: DTypeLike, quantization: Quantization | None = None) -> Tensor:
         """A new tensor, whose shape is set by the node that writes it."""
         name = f"{self.node.output.name}/{len(self.nodes)}"
         return Tensor(name, (), np.dtype(dtype), quantization)
@@ -53,7 +62,7 @@ class Composer:
     def like(self, tensor: Tensor) -> Tensor:
         return self.tensor(tensor.dtype, tensor.quantization)
 
-    def constant(self, value: Any, quantization: Quantization | None = None) -> Tensor:
+    def constant(self, value: object, quantization: Quantization | None = None) -> Tensor:
         """A constant. Python's numbers and lists of them become int32 or float32."""
         data = np.asarray(value)
         if not isinstance(value, np.ndarray | np.generic) and data.dtype.kind != "b":
@@ -62,5 +71,5 @@ class Composer:
         tensor.shape, tensor.data = data.shape, data
         return tensor
 
-    def _tensors(self, inputs: tuple[Any, ...]) -> list[Tensor | None]:
+    def _tensors(self, inputs: tuple[object, ...]) -> list[Tensor | None]:
         return [x if x is None or isinstance(x, Tensor) else self.constant(x) for x in inputs]

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from atoll.errors import InputError
+from atoll.errors import InputError, ModelError
 from atoll.graph import Graph, Node, Shape, Tensor
+from atoll.graph.tensor import RESOURCE
 from atoll.operators.checks import ANY
-from atoll.operators.definition import Operator, require
-from atoll.operators.interpreter import Interpreter, Nested, Watch
+from atoll.operators.definition import Operator, ResultType, require
+from atoll.operators.interpreter import Evaluator, Nested, Watch
 from atoll.operators.registry import describe, register
 
-_INTERPRETERS: WeakKeyDictionary[Graph, Interpreter] = WeakKeyDictionary()
+_EVALUATORS: WeakKeyDictionary[Graph, Evaluator] = WeakKeyDictionary()
 
 
 def subgraph(node: Node, role: str) -> Graph:
-    graph = node.attributes.get(f"{role}_subgraph")
-    require(isinstance(graph, Graph), f"has no {role} subgraph")
-    assert graph is not None
+    if not isinstance(graph := node.attributes.get(f"{role}_subgraph"), Graph):
+        raise ModelError(f"{node.operator} has no {role} subgraph; give it a Graph as {role}_subgraph")
     return graph
+
+
+def _outputs_of(node: Node, role: str) -> list[ResultType]:
+    return [ResultType(tensor.dtype, tensor.quantization) for tensor in subgraph(node, role).outputs]
 
 
 def check_condition(tensors: Sequence[Tensor]) -> None:
@@ -47,9 +50,9 @@ def common_shape(*tensors: Tensor) -> Shape | None:
 
 def _call(node: Node, role: str, inputs: Sequence[np.ndarray], watch: Watch) -> list[np.ndarray]:
     graph = subgraph(node, role)
-    if graph not in _INTERPRETERS:
-        _INTERPRETERS[graph] = Interpreter(graph)
-    return _INTERPRETERS[graph].run(inputs, watch)
+    if graph not in _EVALUATORS:
+        _EVALUATORS[graph] = Evaluator(graph)
+    return _EVALUATORS[graph].run(inputs, watch)
 
 
 def _holds(node: Node, condition: np.ndarray) -> bool:
@@ -69,6 +72,11 @@ class If(_Flow):
     """One of two subgraphs. With a constant condition, that one is inlined."""
 
     name = "IF"
+    then_subgraph: Graph | None = None
+    else_subgraph: Graph | None = None
+
+    def result_types(self, node: Node) -> Sequence[ResultType]:
+        return _outputs_of(node, "then")
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
         check_condition([node.input(0)])
@@ -78,7 +86,7 @@ class If(_Flow):
             check_types("a branch's outputs", branch.outputs, node.outputs)
         return [common_shape(*pair) for pair in zip(*(branch.outputs for branch in branches), strict=True)]
 
-    def run(self, node: Node, watch: Watch, *inputs: Any) -> Sequence[np.ndarray]:
+    def run(self, node: Node, watch: Watch, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return _call(node, "then" if _holds(node, inputs[0]) else "else", inputs[1:], watch)
 
 
@@ -87,6 +95,11 @@ class While(_Flow):
     """A loop. If its condition does not depend on the inputs, it is unrolled."""
 
     name = "WHILE"
+    cond_subgraph: Graph | None = None
+    body_subgraph: Graph | None = None
+
+    def result_types(self, node: Node) -> Sequence[ResultType]:
+        return _outputs_of(node, "body")
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
         condition, body = subgraph(node, "cond"), subgraph(node, "body")
@@ -95,7 +108,7 @@ class While(_Flow):
             check_types("the loop's values", tensors, node.operands)
         return [common_shape(*each) for each in zip(node.operands, body.inputs, body.outputs, strict=True)]
 
-    def run(self, node: Node, watch: Watch, *inputs: Any) -> Sequence[np.ndarray]:
+    def run(self, node: Node, watch: Watch, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         values, watch = list(inputs), watch.in_loop()
         while _holds(node, _call(node, "cond", values, watch)[0]):
             watch.check()
@@ -118,7 +131,9 @@ class VarHandle(Resolved):
     """Names a resource variable, which becomes state."""
 
     name = "VAR_HANDLE"
-    defaults = {"container": "", "shared_name": ""}
+    container: str = ""
+    shared_name: str = ""
+    gives = (RESOURCE.name,)
     arity = (0, 0)
     results = 1
 
@@ -128,6 +143,7 @@ class ReadVariable(Resolved):
     """A resource variable's value."""
 
     name = "READ_VARIABLE"
+    gives = ("float32",)
     arity = (1, 1)
     results = 1
 
@@ -137,6 +153,7 @@ class AssignVariable(Resolved):
     """Sets a resource variable."""
 
     name = "ASSIGN_VARIABLE"
+    gives = ()
     arity = (2, 2)
     results = 0
 
@@ -146,6 +163,8 @@ class CallOnce(Resolved):
     """Gives resource variables their first values. It runs at compile time."""
 
     name = "CALL_ONCE"
+    init_subgraph: Graph | None = None
+    gives = ()
     arity = (0, 0)
     results = 0
 
@@ -155,3 +174,8 @@ class Composite(Resolved):
     """A named group of operators. The subgraph that defines it is inlined."""
 
     name = "STABLEHLO_COMPOSITE"
+    decomposition_subgraph: Graph | None = None
+    hints = ("name", "version", "composite_attributes", "composite_attributes_format")
+
+    def result_types(self, node: Node) -> Sequence[ResultType]:
+        return _outputs_of(node, "decomposition")

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from atoll.graph import Node, Shape, Tensor
+from atoll.graph import Node, Quantization, Shape, Tensor
+from atoll.graph.quantization import saturate
 from atoll.operators import arithmetic, checks
 from atoll.operators.checks import QUANTIZED
 from atoll.operators.compose import Composer
-from atoll.operators.definition import Math, require
+from atoll.operators.definition import Math, Numbers, ResultType, require
 from atoll.operators.elementwise import Formula
 from atoll.operators.registry import register
 
@@ -20,7 +20,7 @@ from atoll.operators.registry import register
 class Conversion(Formula):
     """All that it does lies in how the input enters and the output leaves."""
 
-    def formula(self, m: Math, attributes: Mapping[str, Any], *values: Any) -> Any:
+    def formula(self, m: Math, *values: Numbers) -> Numbers:
         return values[0]
 
     def expand(self, node: Node) -> list[Node] | None:
@@ -54,13 +54,14 @@ class Dequantize(Conversion):
     """Also widens float16. Scales may vary by channel."""
 
     name = "DEQUANTIZE"
+    gives = ("float32",)
     kinds = (QUANTIZED, "float16", "float32")
 
     def check_types(self, node: Node, inputs: list[Tensor]) -> None:
         self.check_side(node, inputs[0], self.kinds)
         checks.typed(node.output, "float32")
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return [arithmetic.dequantize(inputs[0], node.input(0)).astype(np.float32, copy=False)]
 
     def expand(self, node: Node) -> list[Node] | None:
@@ -79,6 +80,10 @@ class Quantize(Conversion):
 
     name = "QUANTIZE"
     kinds = ("float32", QUANTIZED)
+
+    def result_quantization(self, dtype: np.dtype, usual: ResultType) -> Quantization | None:
+        require(dtype.kind not in "iu", "QUANTIZE needs its result's range, or its scale and zero_point")
+        return None
 
     def check_types(self, node: Node, inputs: list[Tensor]) -> None:
         self.check_side(node, inputs[0], self.kinds)
@@ -104,19 +109,21 @@ class Cast(Conversion):
     """Works on stored values. Floats become integers by truncating and saturating."""
 
     name = "CAST"
+    hints = ("in_data_type", "out_data_type")
     kinds = checks.ANY
+
+    def result_quantization(self, dtype: np.dtype, usual: ResultType) -> Quantization | None:
+        return None
 
     def check_types(self, node: Node, inputs: list[Tensor]) -> None:
         for tensor in (inputs[0], node.output):
             require(checks.kind(tensor) in self.kinds, f"{tensor} is not numeric")
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         x, dtype = inputs[0], node.output.dtype
         if x.dtype.kind == "c" and dtype.kind != "c":
             x = x.real
-        return [
-            arithmetic.saturate(x, dtype) if x.dtype.kind == "f" and dtype.kind in "iu" else x.astype(dtype)
-        ]
+        return [saturate(x, dtype) if x.dtype.kind == "f" and dtype.kind in "iu" else x.astype(dtype)]
 
 
 @register
@@ -125,17 +132,20 @@ class FakeQuant(Formula):
 
     name = "FAKE_QUANT"
     kinds = (checks.FLOAT,)
-    defaults = {"min": -6.0, "max": 6.0, "num_bits": 8, "narrow_range": False}
+    min: float = -6.0
+    max: float = 6.0
+    num_bits: int = 8
+    narrow_range: bool = False
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
-        low, high, bits = (node.attributes[key] for key in ("min", "max", "num_bits"))
+        low, high, bits = self.min, self.max, self.num_bits
         require(2 <= bits <= 16, f"num_bits must be from 2 to 16, not {bits}")
         require(max(-low, high) < 1e30 and high - low > 1e-30, f"{low} to {high} is not a usable range")
         return super().infer(node)
 
-    def formula(self, m: Math, attributes: Mapping[str, Any], *values: Any) -> Any:
-        low, high = np.float32(attributes["min"]), np.float32(attributes["max"])
-        count = 2 ** attributes["num_bits"] - 1 - attributes["narrow_range"]
+    def formula(self, m: Math, *values: Numbers) -> Numbers:
+        low, high = np.float32(self.min), np.float32(self.max)
+        count = 2**self.num_bits - 1 - self.narrow_range
         scale = max((high - low) / np.float32(count), np.finfo(np.float32).tiny)
         # Shift the range so that 0 is one of its values.
         below = math.floor(min(max(-float(low) / float(scale), 0), count) + 0.5)

@@ -12,7 +12,7 @@ import numpy as np
 from atoll.errors import InputError, ModelError
 from atoll.graph import Node, Shape, Tensor
 from atoll.operators.definition import Operator, require
-from atoll.operators.registry import OPERATORS, describe
+from atoll.operators.registry import OPERATORS, describe, operator_of
 
 
 def register_operator(
@@ -37,7 +37,7 @@ def register_operator(
 class UserOperator(Operator):
     """Defined by `atoll.register_operator`."""
 
-    defaults = {"custom_options": b""}
+    custom_options: bytes = b""
     foldable = False  # The function may be random, or keep state of its own.
 
     def __init__(self, function: Callable[..., Any], shapes: Callable[..., Any] | None) -> None:
@@ -57,7 +57,7 @@ class UserOperator(Operator):
                 f"`shapes` must return a list with each output's shape, not {shapes!r}"
             ) from None
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         results = self._function(node, *(None if array is None else _read_only(array) for array in inputs))
         results = results if isinstance(results, list | tuple) else [results]
         try:
@@ -75,7 +75,9 @@ def _with_options(function: Callable[..., Any]) -> Callable[..., Any]:
     except (TypeError, ValueError):  # NumPy's ufuncs have no signature.
         wanted = False
     if wanted:
-        return lambda node, *arguments: function(*arguments, options=node.attributes["custom_options"])
+        return lambda node, *arguments: function(
+            *arguments, options=operator_of(node, UserOperator).custom_options
+        )
     return lambda node, *arguments: function(*arguments)
 
 

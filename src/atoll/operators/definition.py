@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from atoll.errors import ModelError
-from atoll.graph import Node, Shape
+from atoll.graph import Node, Quantization, Shape
+from atoll.operators import attributes
+from atoll.operators.attributes import Clamp
+
+# What a formula computes with: a NumPy array, a value of generated code, or a Python number beside either.
+Numbers = Any
+Kind = TypeVar("Kind", bound="Operator")
 
 
 def require(condition: object, message: str) -> None:
@@ -17,11 +23,20 @@ def require(condition: object, message: str) -> None:
         raise ModelError(message)
 
 
+class ResultType(NamedTuple):
+    dtype: np.dtype
+    quantization: Quantization | None = None
+
+
 class Operator:
-    """The one home of an operator's attributes, checks, shapes and meaning."""
+    """The one home of an operator's attributes, checks, types, shapes and meaning.
+
+    Its annotated fields are its attributes. `registry.operator_of` gives an instance with a node's values.
+    """
 
     name: ClassVar[str]
-    defaults: ClassVar[Mapping[str, Any]] = {}  # Every attribute, with its value where a node gives none.
+    defaults: ClassVar[Mapping[str, object]] = {}  # Of every attribute. It is made from the fields.
+    hints: ClassVar[tuple[str, ...]] = ()  # What a node may also say, which cannot change atoll's result.
     kinds: ClassVar[tuple[str, ...]] = ()  # The types of data that it takes, as `checks.kind` names them.
     internal: ClassVar[bool] = False  # Only expansions use it: it is no operator of TFLite's.
     arity: ClassVar[tuple[int, int] | None] = None  # How many inputs must be there, and how many may.
@@ -31,6 +46,46 @@ class Operator:
     # is checked at each run, against the arrays that came.
     accepts_dynamic: ClassVar[bool] = False
     foldable: ClassVar[bool] = True  # False if it may neither run at compile time nor be merged with a twin.
+    # For outputs whose types nobody states:
+    gives: ClassVar[tuple[str | None, ...]] = (None,)  # The type of each. None is that of the input
+    typed_like: ClassVar[int] = 0  # at this position.
+    fixed_range: ClassVar[tuple[float, float] | None] = None  # Of a quantized result, without its upper end.
+    keeps_range: ClassVar[bool] = True  # False if that input's quantization might silently clip the result.
+
+    def __init_subclass__(cls) -> None:
+        cls.defaults = attributes.declared(cls)
+
+    def having(self: Kind, values: Mapping[str, object]) -> Kind:
+        """The same operator with these attributes, which have been checked."""
+        if not self.defaults:
+            return self
+        bound = object.__new__(type(self))
+        vars(bound).update(vars(self), **{name: values[name] for name in self.defaults if name in values})
+        return bound
+
+    @property
+    def activation(self) -> str:
+        """The one that is fused into it."""
+        return "NONE"
+
+    def result_types(self, node: Node) -> Sequence[ResultType]:
+        """The usual type of each output, for a node that has none yet."""
+        like = node.optional(self.typed_like)
+        inherited = ResultType(like.dtype, like.quantization) if like else ResultType(np.dtype(np.float32))
+        return [inherited if name is None else ResultType(np.dtype(name)) for name in self.gives]
+
+    def result_quantization(self, dtype: np.dtype, usual: ResultType) -> Quantization | None:
+        """For an output of this type, whose quantization was left open."""
+        if dtype.kind not in "iu" or usual.quantization is None:
+            return None
+        if self.fixed_range and dtype.itemsize > 1:
+            return Quantization.single(2**-15)
+        if self.fixed_range:
+            scale = (self.fixed_range[1] - self.fixed_range[0]) / 256
+            return Quantization.single(scale, np.iinfo(dtype).min - round(self.fixed_range[0] / scale))
+        if not self.keeps_range or dtype != usual.dtype:
+            raise ModelError(f"a quantized {self.name} needs its result's range, or its scale and zero_point")
+        return usual.quantization
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
         """Check everything that `evaluate` and generated code rely on, and give each output's shape.
@@ -39,8 +94,11 @@ class Operator:
         """
         raise NotImplementedError
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
-        """The meaning, in NumPy. For integers this defines the bits that every device must give."""
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        """The meaning, in NumPy. For integers this defines the bits that every device must give.
+
+        An input that was left out is None.
+        """
         raise NotImplementedError
 
     def expand(self, node: Node) -> list[Node] | None:
@@ -63,28 +121,36 @@ class Operator:
         return max((t.size for t in (*node.operands, *node.outputs) if t.data is None), default=0)
 
 
+class Activated(Operator):
+    fused_activation_function: Clamp = "NONE"
+
+    @property
+    def activation(self) -> str:
+        return self.fused_activation_function
+
+
 class Math(Protocol):
     """What a formula may call, beside + - * / unary minus, comparisons and & | ^ ~ on its values.
 
     Arguments are values or Python numbers, which take the type of the value beside them.
     """
 
-    def minimum(self, a: Any, b: Any) -> Any: ...
-    def maximum(self, a: Any, b: Any) -> Any: ...
-    def where(self, condition: Any, a: Any, b: Any) -> Any: ...
-    def abs(self, x: Any) -> Any: ...
-    def floor(self, x: Any) -> Any: ...
-    def ceil(self, x: Any) -> Any: ...
-    def rint(self, x: Any) -> Any: ...
-    def sqrt(self, x: Any) -> Any: ...
-    def floor_divide(self, a: Any, b: Any) -> Any: ...
-    def exp(self, x: Any) -> Any: ...
-    def log(self, x: Any) -> Any: ...
-    def tanh(self, x: Any) -> Any: ...
-    def erf(self, x: Any) -> Any: ...
-    def sin(self, x: Any) -> Any: ...
-    def cos(self, x: Any) -> Any: ...
-    def power(self, a: Any, b: Any) -> Any: ...
+    def minimum(self, a: Numbers, b: Numbers) -> Numbers: ...
+    def maximum(self, a: Numbers, b: Numbers) -> Numbers: ...
+    def where(self, condition: Numbers, a: Numbers, b: Numbers) -> Numbers: ...
+    def abs(self, x: Numbers) -> Numbers: ...
+    def floor(self, x: Numbers) -> Numbers: ...
+    def ceil(self, x: Numbers) -> Numbers: ...
+    def rint(self, x: Numbers) -> Numbers: ...
+    def sqrt(self, x: Numbers) -> Numbers: ...
+    def floor_divide(self, a: Numbers, b: Numbers) -> Numbers: ...
+    def exp(self, x: Numbers) -> Numbers: ...
+    def log(self, x: Numbers) -> Numbers: ...
+    def tanh(self, x: Numbers) -> Numbers: ...
+    def erf(self, x: Numbers) -> Numbers: ...
+    def sin(self, x: Numbers) -> Numbers: ...
+    def cos(self, x: Numbers) -> Numbers: ...
+    def power(self, a: Numbers, b: Numbers) -> Numbers: ...
 
 
 class Elementwise(Operator):
@@ -98,7 +164,7 @@ class Elementwise(Operator):
     # in float64 on quantized tensors, so that processors agree, and devices take it from a table.
     exact: ClassVar[bool] = True
 
-    def formula(self, m: Math, attributes: Mapping[str, Any], *values: Any) -> Any:
+    def formula(self, m: Math, *values: Numbers) -> Numbers:
         """The result on real values, a fused activation included."""
         raise NotImplementedError
 
@@ -116,7 +182,7 @@ class Selection(Operator):
         """
         raise NotImplementedError
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         views = self.views(node, inputs[self.source])
         return [view.reshape(tensor.shape) for view, tensor in zip(views, node.outputs, strict=True)]
 
@@ -124,7 +190,9 @@ class Selection(Operator):
 class Assembly(Operator):
     """The output is put together from copies, so a device can often have producers write in place."""
 
-    def pieces(self, node: Node, out: np.ndarray, *inputs: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def pieces(
+        self, node: Node, out: np.ndarray, *inputs: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Pairs of a view of `out` and what goes there, which together cover `out` once.
 
         The second is a view of an input, of the same shape, or a new 0-d array to fill with. As in
@@ -132,7 +200,7 @@ class Assembly(Operator):
         """
         raise NotImplementedError
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         out = np.empty(node.output.shape, node.output.dtype)
         for target, source in self.pieces(node, out, *inputs):
             target[...] = source

@@ -16,14 +16,18 @@ from atoll.operators import checks
 from atoll.operators.arithmetic import dequantize
 from atoll.operators.compose import Composer
 from atoll.operators.definition import Operator, require
-from atoll.operators.registry import register
+from atoll.operators.registry import operator_of, register
 from atoll.operators.suppression import FIRST_BATCH, Batch, batches, best_first, suppress
 
 UNROLLED_DETECTIONS = 100
 MAX_OPTIONS = 64
 
 
-class Settings(NamedTuple):
+class _Optioned(Operator):
+    custom_options: bytes = b""
+
+
+class DetectorSettings(NamedTuple):
     """The keys of the node's FlexBuffers map. One that is absent reads as zero, unless it has a default."""
 
     max_detections: int = 0
@@ -49,14 +53,14 @@ class Settings(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _settings(options: bytes) -> Settings:
+def _settings(options: bytes) -> DetectorSettings:
     from flatbuffers import flexbuffers
 
     values: dict[str, Any] = {}
     try:
         table = flexbuffers.GetRoot(options).AsMap
         keys = [key.AsKey for key in islice(table.Keys, MAX_OPTIONS + 1)]
-        for key, default in Settings._field_defaults.items():
+        for key, default in DetectorSettings._field_defaults.items():
             try:
                 entry = table[key]
             except KeyError:
@@ -67,17 +71,17 @@ def _settings(options: bytes) -> Settings:
         raise ModelError("its options are not a FlexBuffers map of numbers") from None
     require(len(keys) <= MAX_OPTIONS, f"has more than {MAX_OPTIONS} options")
     for key in keys:  # TensorFlow's notes on a node, such as `_output_types`, come along with its options.
-        known = key in Settings._fields or key in ("name", "device") or key.startswith("_")
+        known = key in DetectorSettings._fields or key in ("name", "device") or key.startswith("_")
         require(known, f"has the option {key[:80]!r}, which atoll does not know")
-    return Settings(**values)
+    return DetectorSettings(**values)
 
 
-def _settings_of(node: Node) -> Settings:
-    return _settings(bytes(node.attributes["custom_options"]))
+def _settings_of(node: Node) -> DetectorSettings:
+    return _settings(operator_of(node, _Optioned).custom_options)
 
 
 @register
-class DetectionPostProcess(Operator):
+class DetectionPostProcess(_Optioned):
     """Boxes, classes, scores and their count, by fast or regular suppression. Unused rows are zero.
 
     Plain nodes decode the boxes and find each one's best score. In the usual case they do the rest too.
@@ -85,7 +89,7 @@ class DetectionPostProcess(Operator):
 
     name = "TFLite_Detection_PostProcess"
     kinds = (checks.FLOAT, checks.QUANTIZED)
-    defaults = {"custom_options": b""}
+    gives = ("float32",) * 4
     arity = (3, 3)
     results = 4
 
@@ -140,7 +144,7 @@ class DetectionPostProcess(Operator):
         return add.nodes
 
 
-def _decoded(add: Composer, encodings: Tensor, anchors: Tensor, settings: Settings) -> Tensor:
+def _decoded(add: Composer, encodings: Tensor, anchors: Tensor, settings: DetectorSettings) -> Tensor:
     """Each box as a column: top, left, bottom, right."""
     encodings = add("RESHAPE", add("SLICE", encodings, [0, 0, 0], [-1, -1, 4]), [-1, 4])
     encodings, anchors = (_real(add, add("TRANSPOSE", each, [1, 0])) for each in (encodings, anchors))
@@ -151,7 +155,9 @@ def _decoded(add: Composer, encodings: Tensor, anchors: Tensor, settings: Settin
     return add("CONCATENATION", add("SUB", centres, halves), add("ADD", centres, halves), axis=0)
 
 
-def _suppressed(add: Composer, corners: Tensor, best: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+def _suppressed(
+    add: Composer, corners: Tensor, best: Tensor, settings: DetectorSettings
+) -> tuple[Tensor, Tensor]:
     """The numbers and scores of the boxes that are kept. When no box is left, the score is minus infinity.
 
     Each round takes the best box and strikes out those that it overlaps, in the same time for any scores.
@@ -192,12 +198,11 @@ def _real(add: Composer, x: Tensor) -> Tensor:
 
 
 @register
-class SelectDetections(Operator):
+class SelectDetections(_Optioned):
     """From corners, scores and each box's best score: regular suppression, or fast with many results."""
 
     name = "SELECT_DETECTIONS"
     internal = True
-    defaults = {"custom_options": b""}
     arity = (3, 3)
     results = 4
 
@@ -215,7 +220,7 @@ class SelectDetections(Operator):
         scores = node.input(1)
         return scores.size * min(_settings_of(node).max_detections, scores.shape[0])
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         settings, (corners, stored, best) = _settings_of(node), inputs
 
         def scores(numbers: Any) -> np.ndarray:

@@ -17,10 +17,11 @@ class EdgeTpuOperator(Operator):
     """
 
     name = "edgetpu-custom-op"
+    custom_options: bytes = b""
     foldable = False
 
     def infer(self, node: Node) -> Sequence[Shape]:
-        require(node.attributes.get("custom_options"), "holds no compiled package")
+        require(self.custom_options, "holds no compiled package")
         require(node.inputs and node.outputs, "needs at least one input and one output")
         for position in range(len(node.inputs)):
             node.input(position)

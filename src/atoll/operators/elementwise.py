@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -15,10 +15,8 @@ from atoll.operators import arithmetic, checks
 from atoll.operators.arithmetic import activate
 from atoll.operators.checks import BOOL, FLOATS, INTEGER, NUMBERS, QUANTIZED, REALS
 from atoll.operators.compose import Composer
-from atoll.operators.definition import Elementwise, Math, Operator
+from atoll.operators.definition import Activated, Elementwise, Math, Numbers, Operator
 from atoll.operators.registry import register
-
-_FUSED = {"fused_activation_function": "NONE"}
 
 
 class Formula(Elementwise):
@@ -27,12 +25,10 @@ class Formula(Elementwise):
     arity = (1, 1)
     results = 1
     predicate: ClassVar[bool] = False
-    function: ClassVar[Callable[..., Any]]  # Of `Math`, the values, and any attributes by name.
+    function: ClassVar[Callable[..., Numbers]]  # Of `Math` and the values.
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
         self.check_types(node, [node.input(position) for position in range(len(node.inputs))])
-        if "fused_activation_function" in self.defaults:
-            checks.one_of(node, "fused_activation_function", arithmetic.CLAMPS)
         return [checks.broadcast(*(tensor.shape for tensor in node.operands))]
 
     def check_types(self, node: Node, inputs: list[Tensor]) -> None:
@@ -47,21 +43,17 @@ class Formula(Elementwise):
         if checks.kind(first) != QUANTIZED:
             checks.same_type(first, *others)
 
-    def formula(self, m: Math, attributes: Mapping[str, Any], *values: Any) -> Any:
-        options = {key: attributes[key] for key in self.defaults if key not in _FUSED}
-        result = type(self).function(m, *values, **options)
-        if "fused_activation_function" in self.defaults:
-            return activate(m, attributes["fused_activation_function"], result)
-        return result
+    def formula(self, m: Math, *values: Numbers) -> Numbers:
+        return activate(m, self.activation, type(self).function(m, *values))
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         # NumPy 1 promotes a 0-d array beside a Python number to 64 bits, so every value gets an axis.
         values = [arithmetic.dequantize(x[None], t) for x, t in zip(inputs, node.operands, strict=True)]
         rank = max(value.ndim for value in values)
         values = [value.reshape((1,) * (rank - value.ndim) + value.shape) for value in values]
         if not self.exact and node.input(0).quantized:
             values = [value.astype(np.float64) for value in values]
-        result = self.formula(arithmetic.NUMPY, node.attributes, *values)
+        result = self.formula(arithmetic.NUMPY, *values)
         return [arithmetic.quantize(result, node.output)[0, ...]]
 
     def expand(self, node: Node) -> list[Node] | None:
@@ -74,7 +66,7 @@ class Formula(Elementwise):
             for t in node.operands
         ]
         out = add.tensor(node.output.dtype)
-        add("RESHAPE", add(self.name, *inputs, out=out, **node.attributes), list(out.shape), out=node.output)
+        add("RESHAPE", add.again(node, *inputs, out=out), list(out.shape), out=node.output)
         return add.nodes
 
 
@@ -88,6 +80,7 @@ class Binary(Formula):
 
 class Comparison(Binary):
     predicate = True
+    gives = ("bool",)
 
 
 class Partial(Binary):
@@ -99,12 +92,26 @@ class Partial(Binary):
         if safe or checks.kind(node.input(0)) != INTEGER:
             return super().expand(node)
         add = Composer(node)
-        add(CheckedInteger.name, *node.inputs, out=node.output, operation=self.name, **node.attributes)
+        add(
+            CheckedInteger.name,
+            *node.inputs,
+            out=node.output,
+            operation=self.name,
+            fused_activation_function=self.activation,
+        )
         return add.nodes
 
 
+class Arithmetic(Binary, Activated):
+    keeps_range = False
+
+
+class Quotient(Partial, Activated):
+    keeps_range = False
+
+
 def _define(
-    name: str, base: type[Formula], kinds: tuple[str, ...], function: Callable[..., Any], **fields: Any
+    name: str, base: type[Formula], kinds: tuple[str, ...], function: Callable[..., Numbers], **fields: object
 ) -> None:
     register(
         type(
@@ -115,24 +122,23 @@ def _define(
     )
 
 
-def _gelu(m: Math, x: Any, approximate: bool) -> Any:
-    if approximate:
-        return 0.5 * x * (1 + m.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
-    return 0.5 * x * (1 + m.erf(x * math.sqrt(0.5)))
-
-
-_define("ADD", Binary, NUMBERS, lambda m, a, b: a + b, defaults=_FUSED)
-_define("SUB", Binary, NUMBERS, lambda m, a, b: a - b, defaults=_FUSED)
-_define("MUL", Binary, (*NUMBERS, *checks.COMPLEX), lambda m, a, b: a * b, defaults=_FUSED)
-_define("DIV", Partial, NUMBERS, lambda m, a, b: a / b, defaults=_FUSED)
+_define("ADD", Arithmetic, NUMBERS, lambda m, a, b: a + b, hints=("pot_scale_int16",))
+_define("SUB", Arithmetic, NUMBERS, lambda m, a, b: a - b, hints=("pot_scale_int16",))
+_define("MUL", Arithmetic, (*NUMBERS, *checks.COMPLEX), lambda m, a, b: a * b)
+_define("DIV", Quotient, NUMBERS, lambda m, a, b: a / b)
 _define("FLOOR_DIV", Partial, NUMBERS, lambda m, a, b: m.floor_divide(a, b))
-_define("POW", Partial, NUMBERS, lambda m, a, b: m.power(a, b), exact=False)
-_define("SQUARED_DIFFERENCE", Binary, NUMBERS, lambda m, a, b: (a - b) * (a - b))
+_define("POW", Partial, NUMBERS, lambda m, a, b: m.power(a, b), exact=False, keeps_range=False)
+_define("SQUARED_DIFFERENCE", Binary, NUMBERS, lambda m, a, b: (a - b) * (a - b), keeps_range=False)
 _define("MAXIMUM", Binary, NUMBERS, lambda m, a, b: m.maximum(a, b))
 _define("MINIMUM", Binary, NUMBERS, lambda m, a, b: m.minimum(a, b))
 _define("BITWISE_XOR", Binary, (INTEGER,), lambda m, a, b: a ^ b)
 _define(
-    "ADD_N", Formula, NUMBERS, lambda m, *terms: reduce(lambda a, b: a + b, terms), arity=(1, checks.MANY)
+    "ADD_N",
+    Formula,
+    NUMBERS,
+    lambda m, *terms: reduce(lambda a, b: a + b, terms),
+    arity=(1, checks.MANY),
+    keeps_range=False,
 )
 
 _define("EQUAL", Comparison, (*NUMBERS, BOOL), lambda m, a, b: a == b)
@@ -145,17 +151,17 @@ _define("LOGICAL_AND", Binary, (BOOL,), lambda m, a, b: a & b)
 _define("LOGICAL_OR", Binary, (BOOL,), lambda m, a, b: a | b)
 _define("LOGICAL_NOT", Formula, (BOOL,), lambda m, x: ~x)
 
-_define("ABS", Formula, NUMBERS, lambda m, x: m.abs(x))
-_define("NEG", Formula, NUMBERS, lambda m, x: -x)
+_define("ABS", Formula, NUMBERS, lambda m, x: m.abs(x), keeps_range=False)
+_define("NEG", Formula, NUMBERS, lambda m, x: -x, keeps_range=False)
 _define("SIGN", Formula, NUMBERS, lambda m, x: m.where(x > 0, 1, m.where(x < 0, -1, x)))
-_define("SQUARE", Formula, NUMBERS, lambda m, x: x * x)
+_define("SQUARE", Formula, NUMBERS, lambda m, x: x * x, keeps_range=False)
 _define("FLOOR", Formula, REALS, lambda m, x: m.floor(x))
 _define("CEIL", Formula, REALS, lambda m, x: m.ceil(x))
 _define("ROUND", Formula, REALS, lambda m, x: m.rint(x))
-_define("SQRT", Formula, REALS, lambda m, x: m.sqrt(x))
-_define("RSQRT", Formula, REALS, lambda m, x: 1 / m.sqrt(x))
-_define("EXP", Formula, REALS, lambda m, x: m.exp(x), exact=False)
-_define("LOG", Formula, REALS, lambda m, x: m.log(x), exact=False)
+_define("SQRT", Formula, REALS, lambda m, x: m.sqrt(x), keeps_range=False)
+_define("RSQRT", Formula, REALS, lambda m, x: 1 / m.sqrt(x), keeps_range=False)
+_define("EXP", Formula, REALS, lambda m, x: m.exp(x), exact=False, keeps_range=False)
+_define("LOG", Formula, REALS, lambda m, x: m.log(x), exact=False, keeps_range=False)
 _define("SIN", Formula, REALS, lambda m, x: m.sin(x), exact=False)
 _define("COS", Formula, REALS, lambda m, x: m.cos(x), exact=False)
 
@@ -163,20 +169,42 @@ _define("RELU", Formula, NUMBERS, lambda m, x: activate(m, "RELU", x))
 _define("RELU6", Formula, NUMBERS, lambda m, x: activate(m, "RELU6", x))
 _define("RELU_N1_TO_1", Formula, REALS, lambda m, x: activate(m, "RELU_N1_TO_1", x))
 _define("RELU_0_TO_1", Formula, REALS, lambda m, x: m.minimum(m.maximum(x, 0), 1))
-_define(
-    "LEAKY_RELU", Formula, REALS, lambda m, x, alpha: m.where(x > 0, x, x * alpha), defaults={"alpha": 0.2}
-)
-_define("PRELU", Binary, REALS, lambda m, x, alpha: m.where(x >= 0, x, x * alpha))
+_define("PRELU", Binary, REALS, lambda m, x, alpha: m.where(x >= 0, x, x * alpha), keeps_range=False)
 _define("HARD_SWISH", Formula, REALS, lambda m, x: x * ((m.minimum(m.maximum(x, -3), 3) + 3) * (1 / 6)))
-_define("LOGISTIC", Formula, REALS, lambda m, x: 1 / (1 + m.exp(-x)), exact=False)
-_define("TANH", Formula, REALS, lambda m, x: m.tanh(x), exact=False)
+_define("LOGISTIC", Formula, REALS, lambda m, x: 1 / (1 + m.exp(-x)), exact=False, fixed_range=(0, 1))
+_define("TANH", Formula, REALS, lambda m, x: m.tanh(x), exact=False, fixed_range=(-1, 1))
 _define("ELU", Formula, REALS, lambda m, x: m.where(x < 0, m.exp(x) - 1, x), exact=False)
-_define("GELU", Formula, REALS, _gelu, exact=False, defaults={"approximate": False})
+
+
+@register
+class LeakyRelu(Formula):
+    name = "LEAKY_RELU"
+    kinds = REALS
+    alpha: float = 0.2
+
+    def formula(self, m: Math, *values: Numbers) -> Numbers:
+        [x] = values
+        return m.where(x > 0, x, x * self.alpha)
+
+
+@register
+class Gelu(Formula):
+    name = "GELU"
+    kinds = REALS
+    approximate: bool = False
+    exact = False
+
+    def formula(self, m: Math, *values: Numbers) -> Numbers:
+        [x] = values
+        if self.approximate:
+            return 0.5 * x * (1 + m.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+        return 0.5 * x * (1 + m.erf(x * math.sqrt(0.5)))
 
 
 @register
 class SelectV2(Formula):
     name = "SELECT_V2"
+    typed_like = 1
     kinds = (*NUMBERS, BOOL)
     arity = (3, 3)
 
@@ -184,7 +212,7 @@ class SelectV2(Formula):
         checks.expect(inputs[0], [BOOL])
         super().check_types(node, inputs[1:])
 
-    def formula(self, m: Math, attributes: Mapping[str, Any], *values: Any) -> Any:
+    def formula(self, m: Math, *values: Numbers) -> Numbers:
         return m.where(*values)
 
 
@@ -230,29 +258,27 @@ def _divisor(b: np.ndarray) -> np.ndarray:
 
 
 @register
-class CheckedInteger(PlainBinary):
+class CheckedInteger(PlainBinary, Activated):
     """DIV, FLOOR_DIV or POW on plain integers."""
 
     name = "CHECKED_INTEGER"
     internal = True
     kinds = (INTEGER,)
-    defaults = {"operation": "DIV", **_FUSED}
+    operation: Literal["DIV", "FLOOR_DIV", "POW"] = "DIV"
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
-        checks.one_of(node, "operation", ("DIV", "FLOOR_DIV", "POW"))
-        checks.one_of(node, "fused_activation_function", arithmetic.CLAMPS)
         return super().infer(node)
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         a, b = np.broadcast_arrays(*map(np.atleast_1d, inputs))
-        if node.attributes["operation"] == "POW":
+        if self.operation == "POW":
             if (b < 0).any():
                 raise InputError("an integer is raised to a negative power")
             result = np.power(a, b)
         else:
-            truncates = node.attributes["operation"] == "DIV"
+            truncates = self.operation == "DIV"
             result = (a - np.fmod(a, b) if truncates else a) // _divisor(b)
-        result = activate(arithmetic.NUMPY, node.attributes["fused_activation_function"], result)
+        result = activate(arithmetic.NUMPY, self.fused_activation_function, result)
         return [result.astype(a.dtype).reshape(node.output.shape)]
 
 
@@ -261,7 +287,7 @@ class FloorMod(PlainBinary):
     name = "FLOOR_MOD"
     kinds = (*FLOATS, INTEGER)
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return [np.mod(inputs[0], _divisor(inputs[1]))]
 
 
@@ -270,7 +296,7 @@ class Atan2(PlainBinary):
     name = "ATAN2"
     kinds = FLOATS
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return [np.arctan2(*inputs)]
 
 
@@ -281,6 +307,6 @@ class RightShift(PlainBinary):
     name = "RIGHT_SHIFT"
     kinds = (INTEGER,)
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         x, count = inputs
         return [x >> np.clip(count, 0, 8 * x.itemsize - 1).astype(x.dtype)]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 _K0, _K1, _K2 = map(np.uint64, (0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F))
@@ -22,7 +20,9 @@ def fingerprint64(keys: np.ndarray) -> np.ndarray:
         first = first + _K2
         return _merge(_rotate(last, 37) * factor + first, (_rotate(first, 25) + last) * factor, factor)
 
-    def stir(a: Any, b: Any, c: Any, d: Any, salt: Any) -> tuple[Any, Any]:
+    def stir(
+        a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray, salt: np.ndarray | np.uint64
+    ) -> tuple[np.ndarray, np.ndarray]:
         half = _rotate(a + b, 43) + _rotate(c, 30) + d
         return half, _merge(half, a + _rotate(b + salt, 18) + c, factor)
 
@@ -58,7 +58,7 @@ def _long(keys: np.ndarray) -> np.ndarray:
     return _merge(_merge(v0, w0, factor) + _shift_mix(y) * _K0 + z, _merge(v1, w1, factor) + x, factor)
 
 
-def _absorb(words: list[np.ndarray], a: Any, b: Any) -> tuple[Any, Any]:
+def _absorb(words: list[np.ndarray], a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     a = a + words[0]
     total = a + words[1] + words[2]
     return total + words[3], _rotate(b + a + words[3], 21) + _rotate(total, 44) + a
@@ -68,13 +68,13 @@ def _word(keys: np.ndarray, start: int, size: int = 8) -> np.ndarray:
     return keys[..., start : start + size].copy().view(f"<u{size}")[..., 0].astype(np.uint64)
 
 
-def _rotate(x: Any, bits: int) -> Any:
+def _rotate(x: np.ndarray, bits: int) -> np.ndarray:
     return (x >> bits) | (x << (64 - bits))
 
 
-def _shift_mix(x: Any) -> Any:
+def _shift_mix(x: np.ndarray) -> np.ndarray:
     return x ^ (x >> 47)
 
 
-def _merge(u: Any, v: Any, factor: Any) -> Any:
+def _merge(u: np.ndarray, v: np.ndarray, factor: np.ndarray | np.uint64) -> np.ndarray:
     return _shift_mix((v ^ _shift_mix((u ^ v) * factor)) * factor) * factor

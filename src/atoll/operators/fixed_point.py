@@ -7,9 +7,7 @@ whole output steps. Its cell therefore rounds exactly as LiteRT does, and not as
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +15,7 @@ from atoll.graph import Node, Tensor
 from atoll.operators import checks
 from atoll.operators.arithmetic import NUMPY, away
 from atoll.operators.compose import Composer
-from atoll.operators.definition import Math, require
+from atoll.operators.definition import Math, Numbers, require
 from atoll.operators.elementwise import Formula
 from atoll.operators.registry import register
 
@@ -40,7 +38,7 @@ class FixedMultiply(_Fixed):
     name = "FIXED_MULTIPLY"
     arity = (2, 2)
 
-    def formula(self, m: Math, attributes: Mapping[str, Any], *values: Any) -> Any:
+    def formula(self, m: Math, *values: Numbers) -> Numbers:
         a, b = values
         a_high, b_high = (a + 2**15) >> 16, b >> 15
         a_low, b_low = a - (a_high << 16), b - (b_high << 15)
@@ -53,19 +51,20 @@ class RoundingShift(_Fixed):
     """a / 2^n with ties away from zero, plus a third input, held to [low, high]."""
 
     name = "ROUNDING_SHIFT"
-    defaults = {"low": LEAST, "high": ONE}
+    low: int = LEAST
+    high: int = ONE
     arity = (3, 3)
 
-    def formula(self, m: Math, attributes: Mapping[str, Any], *values: Any) -> Any:
+    def formula(self, m: Math, *values: Numbers) -> Numbers:
         a, count, addend = values
-        return m.minimum(m.maximum(_shifted(m, a, count) + addend, attributes["low"]), attributes["high"])
+        return m.minimum(m.maximum(_shifted(m, a, count) + addend, self.low), self.high)
 
 
-def _shifted(m: Math, a: Any, count: Any) -> Any:
+def _shifted(m: Math, a: Numbers, count: Numbers) -> Numbers:
     return m.where(count > 0, (((a + (a >> 31)) >> ((count - 1) & 31)) + 1) >> 1, a)
 
 
-def scaled(add: Composer, x: Tensor, factors: Any, addend: Any = 0, **bounds: Any) -> Tensor:
+def scaled(add: Composer, x: Tensor, factors: Numbers, addend: Numbers = 0, **bounds: Numbers) -> Tensor:
     """x * factor + addend, rounded twice and saturated. Several factors lie along the last axis."""
     fractions, exponents = np.frexp(np.asarray(factors, np.float32).astype(np.float64))
     require(np.isfinite(fractions).all() and exponents.max() <= 30, "its scales are too far apart")
@@ -120,7 +119,7 @@ def _fraction(value: float) -> int:
     return int(away(np.array(value * 2**15)))
 
 
-def _times(a: Any, b: Any) -> np.ndarray:
+def _times(a: Numbers, b: Numbers) -> np.ndarray:
     return (a * b + 2**14) >> 15
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -31,7 +30,8 @@ def in_range(indices: np.ndarray | None, sizes: int | Shape, error: type[Error] 
 @register
 class Gather(Move):
     name = "GATHER"
-    defaults = {"axis": 0, "batch_dims": 0}
+    axis: int = 0
+    batch_dims: int = 0
     arity = (2, 2)
 
     def layout(self, node: Node) -> tuple[int, int, int, int, int]:
@@ -49,19 +49,19 @@ class Gather(Move):
     def shapes(self, node: Node) -> Sequence[Shape | None]:
         x, indices, (axis, batch) = node.input(0), checks.index_type(node.input(1)), self._axes(node)
         fits = 0 <= batch <= min(axis, indices.rank) and x.shape[:batch] == indices.shape[:batch]
-        require(fits, f"batch_dims of {node.attributes['batch_dims']} does not fit {x} and {indices}")
+        require(fits, f"batch_dims of {self.batch_dims} does not fit {x} and {indices}")
         in_range(indices.data, x.shape[axis], ModelError)
         return [(*x.shape[:axis], *indices.shape[batch:], *x.shape[axis + 1 :])]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         batch, outer, size, inner, count = self.layout(node)
         in_range(inputs[1], size)
         x, indices = inputs[0].reshape(batch, outer, size, inner), inputs[1].reshape(batch, count)
         return [x[np.arange(batch)[:, None], :, indices].transpose(0, 2, 1, 3).reshape(node.output.shape)]
 
     def _axes(self, node: Node) -> tuple[int, int]:
-        batch = node.attributes["batch_dims"]
-        return axis_of(node.attributes["axis"], node.input(0).rank), batch + node.input(1).rank * (batch < 0)
+        batch = self.batch_dims
+        return axis_of(self.axis, node.input(0).rank), batch + node.input(1).rank * (batch < 0)
 
 
 @register
@@ -76,7 +76,7 @@ class GatherNd(Move):
         in_range(indices.data, x.shape[:depth], ModelError)
         return [(*indices.shape[:-1], *x.shape[depth:])]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         x, indices = inputs
         in_range(indices, x.shape[: indices.shape[-1]])
         return [np.broadcast_to(x[(*np.moveaxis(indices, -1, 0), ...)], node.output.shape)]
@@ -87,6 +87,7 @@ class EmbeddingLookup(Operator):
     """A quantized table with a float output may have a scale for each row."""
 
     name = "EMBEDDING_LOOKUP"
+    typed_like = 1
     kinds = checks.NUMBERS
     arity = (2, 2)
     results = 1
@@ -131,7 +132,8 @@ class OneHot(Operator):
 
     name = "ONE_HOT"
     kinds = (*checks.NUMBERS, checks.BOOL)
-    defaults = {"axis": -1}
+    axis: int = -1
+    typed_like = 2
     arity = (4, 4)
     results = 1
     parameters = (1,)
@@ -141,7 +143,7 @@ class OneHot(Operator):
         checks.typed(indices, "int32", "int64")
         checks.same_kind(checks.expect(on, self.kinds), off, node.output)
         require(on.size == off.size == 1, f"{on} and {off} must be scalars")
-        axis = axis_of(node.attributes["axis"], indices.rank + 1)
+        axis = axis_of(self.axis, indices.rank + 1)
         if (depth := checks.integers(node.input(1), 1)) is None:
             return [None]
         require(depth[0] <= 2**26, f"a depth of {depth[0]} is too large")
@@ -149,7 +151,7 @@ class OneHot(Operator):
 
     def expand(self, node: Node) -> list[Node] | None:
         add, (indices, _, on, off), shape = Composer(node), node.operands, node.output.shape
-        axis = node.attributes["axis"] % len(shape)
+        axis = self.axis % len(shape)
         classes = np.arange(shape[axis], dtype=indices.dtype).reshape((-1,) + (1,) * (indices.rank - axis))
         column = add("EXPAND_DIMS", indices, axis, out=add.tensor(indices.dtype))
         hot = add("EQUAL", column, classes, out=add.tensor(bool))

@@ -12,7 +12,9 @@ import numpy as np
 from atoll.errors import DeadlineError
 from atoll.graph import Graph, Node, Tensor
 from atoll.operators.definition import Operator
-from atoll.operators.registry import evaluate, lookup
+from atoll.operators.registry import evaluate, operator_of, settled
+
+_COPIES = 4  # NumPy's operators widen their operands, and make whole arrays on the way.
 
 
 def timed_out(seconds: float) -> DeadlineError:
@@ -25,8 +27,9 @@ class Watch(NamedTuple):
     """What may stop a run between two nodes."""
 
     attend: Callable[[], None] | None = None
-    loop_timeout: float = 2.0
+    loop_timeout: float = math.inf
     loop_deadline: float = math.inf  # Of the outermost loop that is running, on `time.monotonic`.
+    reserve: Callable[[int], None] | None = None  # As `Control.reserve`.
 
     def check(self) -> None:
         if self.attend is not None:
@@ -41,14 +44,14 @@ class Watch(NamedTuple):
 class Nested(Operator):
     """An operator that runs graphs of its own, for so long that it must be watched."""
 
-    def run(self, node: Node, watch: Watch, *inputs: Any) -> Sequence[np.ndarray]:
+    def run(self, node: Node, watch: Watch, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         raise NotImplementedError
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return self.run(node, Watch(), *inputs)
 
 
-class Interpreter:
+class Evaluator:
     """Runs one graph, from any number of threads. Its results may be views of inputs and constants."""
 
     def __init__(self, graph: Graph) -> None:
@@ -60,11 +63,23 @@ class Interpreter:
         for node in reversed(graph.nodes):
             last_used = {*node.operands, *node.outputs} - needed
             needed |= last_used
-            operator = lookup(node.operator)
-            settled = operator.accepts_dynamic or not any(tensor.dynamic for tensor in node.operands)
-            nested = operator if settled and isinstance(operator, Nested) else None
+            operator = operator_of(node)
+            known = operator.accepts_dynamic or not any(tensor.dynamic for tensor in node.operands)
+            nested = operator if known and isinstance(operator, Nested) else None
             self._steps.append((node, nested, list(last_used)))
         self._steps.reverse()
+
+    def peak_bytes(self) -> int:
+        """About the most memory that a run takes, with its inputs and outputs."""
+        inputs = set(self._inputs)
+        live = peak = sum(tensor.nbytes for tensor in (*self._inputs, *self._outputs))
+        for node, _, last_used in self._steps:
+            inner = [tensor for graph in node.subgraphs for tensor in graph.tensors()]
+            largest = max((tensor.nbytes for tensor in (*node.operands, *node.outputs, *inner)), default=0)
+            live += sum(tensor.nbytes for tensor in node.outputs)
+            peak = max(peak, live + _COPIES * largest)
+            live -= sum(tensor.nbytes for tensor in last_used if tensor.data is None and tensor not in inputs)
+        return peak
 
     def run(
         self,
@@ -77,6 +92,8 @@ class Interpreter:
         for node, nested, last_used in self._steps:
             watch.check()
             arrays = [values[tensor] for tensor in node.inputs]
+            if watch.reserve and nested is None and any(tensor.dynamic for tensor in node.outputs):
+                watch.reserve((1 + _COPIES) * sum(tensor.nbytes for tensor in settled(node, arrays).outputs))
             results = evaluate(node, arrays) if nested is None else nested.run(node, watch, *arrays)
             values.update(zip(node.outputs, results, strict=True))
             del arrays, results

@@ -13,7 +13,7 @@ from atoll.graph import Node, Shape
 from atoll.operators import checks
 from atoll.operators.compose import Composer
 from atoll.operators.definition import Operator, require
-from atoll.operators.registry import register
+from atoll.operators.registry import operator_of, register
 
 PADDINGS = {1: "SAME", 2: "VALID"}
 ACTIVATIONS = dict(enumerate(("NONE", "RELU", "RELU_N1_TO_1", "RELU6")))
@@ -23,7 +23,7 @@ _POOL = ("padding", "stride_w", "stride_h", "filter_width", "filter_height", "fu
 
 
 def _options(node: Node, *names: str) -> dict[str, Any]:
-    data = node.attributes["custom_options"]
+    data = operator_of(node, _Composed).custom_options
     require(len(data) >= 4 * len(names), f"its options have {len(data)} bytes instead of {4 * len(names)}")
     options: dict[str, Any] = dict(zip(names, struct.unpack_from(f"<{len(names)}i", data), strict=True))
     for name, value in options.items():
@@ -37,7 +37,7 @@ class _Composed(Operator):
     """Its shapes are those of its composition, whose nodes do most of the checking."""
 
     kinds = (checks.FLOAT,)
-    defaults = {"custom_options": b""}
+    custom_options: bytes = b""
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
         checks.expect(node.input(0), [checks.FLOAT], 4)

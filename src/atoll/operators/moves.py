@@ -18,7 +18,8 @@ class Move(Operator):
 
     kinds: ClassVar[tuple[str, ...]] = checks.ANY
     results: ClassVar[int | None] = 1
-    sources: tuple[int, ...] | None = (0,)  # The positions of the inputs whose values pass; None for all.
+    # The positions of the inputs whose values pass; None for all.
+    sources: ClassVar[tuple[int, ...] | None] = (0,)
 
     def shapes(self, node: Node) -> Sequence[Shape | None]:
         """`infer`, once the types are checked."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Normalization(Operator):
         """The meaning, on real values."""
         raise NotImplementedError
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         real = arithmetic.dequantize(inputs[0], node.input(0)).astype(np.float64)
         return [arithmetic.quantize(self.normalize(node, real), node.output)]
 
@@ -41,10 +41,11 @@ class Normalization(Operator):
 class Softmax(Normalization):
     name = "SOFTMAX"
     kinds = checks.REALS
-    defaults = {"beta": 1.0}
+    beta: float = 1.0
+    fixed_range = (0, 1)
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
-        beta = node.attributes["beta"]
+        beta = self.beta
         require(0 <= beta < math.inf, f"beta must be finite and not negative, not {beta}")
         return super().infer(node)
 
@@ -53,15 +54,15 @@ class Softmax(Normalization):
         x = node.input(0)
         below = np.arange(256**x.dtype.itemsize, dtype=np.float64)
         if x.dtype.itemsize == 2:
-            return _wide_exponential(below, node.attributes["beta"] * x.scale)
+            return _wide_exponential(below, self.beta * x.scale)
         with np.errstate(under="ignore"):
-            return np.rint(2.0**24 * np.exp(-node.attributes["beta"] * x.scale * below)).astype(np.int32)
+            return np.rint(2.0**24 * np.exp(-self.beta * x.scale * below)).astype(np.int32)
 
     def normalize(self, node: Node, x: np.ndarray) -> np.ndarray:
-        powers = np.exp((x - x.max(-1, keepdims=True)) * node.attributes["beta"])
+        powers = np.exp((x - x.max(-1, keepdims=True)) * self.beta)
         return powers / powers.sum(-1, keepdims=True)
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         if not node.input(0).quantized:
             return super().evaluate(node, *inputs)
         stored = inputs[0].astype(np.int32)
@@ -89,6 +90,7 @@ def _wide_exponential(below: np.ndarray, step: float) -> np.ndarray:
 @register
 class LogSoftmax(Normalization):
     name = "LOG_SOFTMAX"
+    fixed_range = (-15.9375, 1 / 16)
 
     def normalize(self, node: Node, x: np.ndarray) -> np.ndarray:
         below = x - x.max(-1, keepdims=True)
@@ -107,13 +109,13 @@ class LogSoftmax(Normalization):
 @register
 class L2Normalization(Normalization):
     name = "L2_NORMALIZATION"
-    defaults = {"fused_activation_function": "NONE"}
+    fused_activation_function: Literal["NONE"] = "NONE"
+    fixed_range = (-1, 1)
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
-        checks.one_of(node, "fused_activation_function", ["NONE"])
         return super().infer(node)
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         steps = arithmetic.centered(inputs[0], node.input(0), np.float64)  # The input's scale cancels.
         norm = np.sqrt((steps * steps).sum(-1, keepdims=True))
         return [arithmetic.quantize(steps / np.maximum(norm, _LEAST_NORM), node.output)]
@@ -132,22 +134,25 @@ class L2Normalization(Normalization):
 class LocalResponseNormalization(Normalization):
     name = "LOCAL_RESPONSE_NORMALIZATION"
     kinds = (FLOAT,)
-    defaults = {"radius": 5, "bias": 1.0, "alpha": 1.0, "beta": 0.5}
+    radius: int = 5
+    bias: float = 1.0
+    alpha: float = 1.0
+    beta: float = 0.5
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
-        require(node.attributes["radius"] >= 0, "the radius is negative")
+        require(self.radius >= 0, "the radius is negative")
         return super().infer(node)
 
     def normalize(self, node: Node, x: np.ndarray) -> np.ndarray:
-        options, squares = node.attributes, x * x
+        squares = x * x
         sums = squares.copy()
         for distance in range(1, self._radius(node) + 1):
             sums[..., distance:] += squares[..., :-distance]
             sums[..., :-distance] += squares[..., distance:]
-        return x * (options["bias"] + options["alpha"] * sums) ** -options["beta"]
+        return x * (self.bias + self.alpha * sums) ** -self.beta
 
     def work(self, node: Node) -> int:
         return node.output.size * (2 * self._radius(node) + 1)
 
     def _radius(self, node: Node) -> int:
-        return min(node.attributes["radius"], node.input(0).shape[-1])
+        return min(self.radius, node.input(0).shape[-1])

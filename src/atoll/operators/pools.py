@@ -4,42 +4,38 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from atoll.graph import Node, Shape
 from atoll.operators import arithmetic, checks
+from atoll.operators.attributes import Padding
 from atoll.operators.compose import Composer
 from atoll.operators.definition import Operator, require
 from atoll.operators.geometry import Axis
 from atoll.operators.moves import Move
 from atoll.operators.registry import register
-from atoll.operators.windows import place, result_shape, windows
+from atoll.operators.windows import Windowed, place, result_shape, windows
 
 
-class Pool(Move):
+class Pool(Move, Windowed):
     """Padding takes no part, and every window holds at least one real element."""
 
     kinds: ClassVar[tuple[str, ...]] = (checks.FLOAT, checks.QUANTIZED, checks.INTEGER)
-    defaults = {
-        "padding": "VALID",
-        "explicit_padding": None,  # ((top, bottom), (left, right)), in place of `padding`.
-        "stride_h": 1,
-        "stride_w": 1,
-        "filter_height": 1,
-        "filter_width": 1,
-        "fused_activation_function": "NONE",
-    }
+    padding: Padding = "VALID"
+    explicit_padding: tuple[tuple[int, ...], ...] | None = None  # ((top, bottom), (left, right))
+    filter_height: int = 1
+    filter_width: int = 1
     arity = (1, 1)
 
     def axes(self, node: Node) -> tuple[Axis, ...]:
-        return place(node, node.input(0).shape, checks.positive(node, "filter_height", "filter_width"))
+        taps = checks.positive(filter_height=self.filter_height, filter_width=self.filter_width)
+        return place(self, node.input(0).shape, taps, self.explicit_padding)
 
     def shapes(self, node: Node) -> Sequence[Shape | None]:
         x = checks.expect(node.input(0), self.kinds, 4)
         checks.same_kind(checks.typed(x, "float32", "uint8", "int8", "int16"), node.output)
-        checks.one_of(node, "fused_activation_function", arithmetic.CLAMPS)
         axes = self.axes(node)
         fits = all(max(axis.before, axis.after) < axis.taps for axis in axes if axis.outputs)
         require(fits, "a window lies wholly in the padding")
@@ -48,11 +44,11 @@ class Pool(Move):
     def pool(self, x: np.ndarray, axes: Sequence[Axis]) -> np.ndarray:
         raise NotImplementedError
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         y = node.output
         pooled, activation = (
             self.pool(inputs[0], self.axes(node)),
-            node.attributes["fused_activation_function"],
+            self.fused_activation_function,
         )
         if y.dtype.kind == "f":
             return [arithmetic.activate(arithmetic.NUMPY, activation, pooled.astype(y.dtype))]
@@ -109,8 +105,8 @@ class L2Pool(Pool):
 
     def expand(self, node: Node) -> list[Node] | None:
         add = Composer(node)
-        activation = node.attributes["fused_activation_function"]
-        options = {**node.attributes, "fused_activation_function": "NONE"}
+        activation = self.fused_activation_function
+        options: dict = {**node.attributes, "fused_activation_function": "NONE"}
         mean = add("AVERAGE_POOL_2D", add("SQUARE", node.input(0)), **options)
         if activation == "NONE":
             add("SQRT", mean, out=node.output)
@@ -125,7 +121,7 @@ class ReduceWindow(Operator):
 
     name = "REDUCE_WINDOW"
     kinds = (*checks.FLOATS, checks.INTEGER, checks.BOOL)
-    defaults = {"reduce_function": "ADD"}
+    reduce_function: Literal["ADD", "MUL", "MINIMUM", "MAXIMUM", "ALL", "ANY"] = "ADD"
     arity = (5, 5)
     results = 1
     parameters = (2, 3, 4)
@@ -149,15 +145,14 @@ class ReduceWindow(Operator):
         x, initial = checks.expect(node.input(0), self.kinds), node.input(1)
         checks.same_kind(x, initial, node.output)
         require(initial.size == 1, f"{initial} must be a scalar")
-        checks.one_of(node, "reduce_function", self.operations)
         given = [checks.integers(tensor, x.rank) for tensor in node.operands[2:]]
         require(
             all(n > 0 for row in given for n in row or ()), "sizes, strides and dilations must be positive"
         )
         return [None if None in given else tuple(axis.outputs for axis in self.axes(node))]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
-        y, operation = node.output, self.operations[node.attributes["reduce_function"]]
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        y, operation = node.output, self.operations[self.reduce_function]
 
         def combine(x: np.ndarray, initial: np.ndarray) -> np.ndarray:
             view = windows(x[None, ..., None], self.axes(node))

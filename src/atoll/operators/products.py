@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -12,17 +12,13 @@ from atoll.graph import Node, Quantization, Shape, Tensor
 from atoll.operators import arithmetic, checks
 from atoll.operators.checks import FLOAT, QUANTIZED
 from atoll.operators.compose import Composer
-from atoll.operators.definition import Operator, require
+from atoll.operators.definition import Activated, Operator, require
 from atoll.operators.geometry import Axis
 from atoll.operators.registry import register
-from atoll.operators.windows import place, result_shape, windows
+from atoll.operators.windows import Dilated, Volumetric, Windowed, place, result_shape, windows
 
 DYNAMIC_RANGE = "dynamic-range"
 
-_FUSED = {"fused_activation_function": "NONE"}
-_WINDOW = {"padding": "SAME", "stride_h": 1, "stride_w": 1, **_FUSED}
-_DILATION = {"dilation_h_factor": 1, "dilation_w_factor": 1}
-_DEPTH = {"stride_d": 1, "dilation_d_factor": 1}
 _PATCH_ELEMENTS = 2**20  # The most that a convolution gathers for one matrix product.
 
 
@@ -30,6 +26,7 @@ class Product(Operator):
     """The types and the arithmetic. A subclass says which products are summed, with channels last."""
 
     kinds: ClassVar[tuple[str, ...]] = (FLOAT, QUANTIZED, DYNAMIC_RANGE)
+    keeps_range = False
     arity = (2, 3)
     results = 1
     positions: ClassVar[tuple[int, int, int]] = (0, 1, 2)  # Of the input, the weights and the bias.
@@ -66,8 +63,6 @@ class Product(Operator):
         (x, w, bias), y = self.operands(node), node.output
         shape = self.shape(node)
         checks.expect(x, [kind for kind in self.kinds if kind != DYNAMIC_RANGE])
-        if _FUSED.keys() <= self.defaults.keys():
-            checks.one_of(node, "fused_activation_function", arithmetic.CLAMPS)
         axis = self.channel_axis(node)
         if x.quantized:
             checks.expect(w, [QUANTIZED], axis=axis)
@@ -89,13 +84,11 @@ class Product(Operator):
             checks.typed(bias, *bias_types)
         return [shape]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         (x, w, bias), y = self.operands(node), node.output
         values, weights = inputs[self.positions[0]], inputs[self.positions[1]]
         offsets = None if bias is None else inputs[self.positions[2]].ravel()
-        activation = (
-            node.attributes["fused_activation_function"] if _FUSED.keys() <= self.defaults.keys() else "NONE"
-        )
+        activation = self.activation
         if x.quantized:
             sums = self._exact_sums(node, arithmetic.centered(values, x, np.float64), weights)
             sums = sums if offsets is None else sums + offsets
@@ -127,7 +120,7 @@ class Product(Operator):
             inputs[self.positions[2]] = add("DEQUANTIZE", bias, out=add.tensor(np.float32))
         if not add.nodes:
             return None
-        add(self.name, *inputs, out=node.output, **node.attributes)
+        add.again(node, *inputs, out=node.output)
         return add.nodes
 
     def multiplies_integers(self, w: Tensor) -> bool:
@@ -156,14 +149,14 @@ def _zero_points(tensor: Tensor) -> tuple[int, ...]:
 
 
 @register
-class Conv2D(Product):
+class Conv2D(Product, Dilated):
     """Grouped if the filter is shallower than the input."""
 
     name = "CONV_2D"
-    defaults = {**_WINDOW, **_DILATION}
+    hints: ClassVar[tuple[str, ...]] = ("quantized_bias_type",)
 
     def axes(self, node: Node) -> tuple[Axis, ...]:
-        return place(node, node.input(0).shape, node.input(1).shape[1:3])
+        return place(self, node.input(0).shape, node.input(1).shape[1:3])
 
     def shape(self, node: Node) -> Shape | None:
         x, w = checks.ranked(node.input(0), 4), checks.ranked(node.input(1), 4)
@@ -203,7 +196,8 @@ class DepthwiseConv2D(Conv2D):
     """Dynamic-range weights are widened to float32."""
 
     name = "DEPTHWISE_CONV_2D"
-    defaults = {**Conv2D.defaults, "depth_multiplier": 1}
+    depth_multiplier: int = 1
+    hints = ()
 
     def channel_axis(self, node: Node) -> int:
         return 3
@@ -225,16 +219,15 @@ class DepthwiseConv2D(Conv2D):
 
 
 @register
-class Conv3D(Product):
+class Conv3D(Product, Volumetric):
     name = "CONV_3D"
     kinds = (FLOAT,)
-    defaults = {**Conv2D.defaults, **_DEPTH}
 
     def channel_axis(self, node: Node) -> int:
         return 4
 
     def axes(self, node: Node) -> tuple[Axis, ...]:
-        return place(node, node.input(0).shape, node.input(1).shape[:3])
+        return place(self, node.input(0).shape, node.input(1).shape[:3])
 
     def shape(self, node: Node) -> Shape | None:
         x, w = checks.ranked(node.input(0), 5), checks.ranked(node.input(1), 5)
@@ -246,9 +239,10 @@ class Conv3D(Product):
 
 
 @register
-class TransposeConv(Product):
+class TransposeConv(Product, Windowed):
     name = "TRANSPOSE_CONV"
-    defaults = _WINDOW
+    hints: ClassVar[tuple[str, ...]] = ("quantized_bias_type",)
+    typed_like = 2
     arity = (3, 4)
     positions = (2, 1, 3)
     parameters = (0,)
@@ -258,7 +252,7 @@ class TransposeConv(Product):
         """Those of the convolution that it transposes: `size` is the output's and `outputs` the input's."""
         taps = list(node.input(1).shape[:-1])
         del taps[self.channel_axis(node)]
-        return place(node, tuple(checks.values(node.input(0))), taps)
+        return place(self, tuple(checks.values(node.input(0))), taps)
 
     def shape(self, node: Node) -> Shape | None:
         x, w = checks.ranked(node.input(2), self.rank), checks.ranked(node.input(1), self.rank)
@@ -289,10 +283,10 @@ class TransposeConv(Product):
 
 
 @register
-class Conv3DTranspose(TransposeConv):
+class Conv3DTranspose(TransposeConv, Volumetric):
     name = "CONV_3D_TRANSPOSE"
     kinds = (FLOAT,)
-    defaults = Conv3D.defaults
+    hints = ()
     rank = 5
 
     def channel_axis(self, node: Node) -> int:
@@ -300,16 +294,17 @@ class Conv3DTranspose(TransposeConv):
 
 
 @register
-class FullyConnected(Product):
+class FullyConnected(Product, Activated):
     name = "FULLY_CONNECTED"
-    defaults = {**_FUSED, "weights_format": "DEFAULT", "keep_num_dims": False}
+    weights_format: Literal["DEFAULT"] = "DEFAULT"
+    keep_num_dims: bool = False
+    hints = ("asymmetric_quantize_inputs", "quantized_bias_type")
     wide_bits = 53
 
     def shape(self, node: Node) -> Shape | None:
-        checks.one_of(node, "weights_format", ["DEFAULT"])
         x, w = node.input(0), checks.ranked(node.input(1), 2)
         channels, depth = w.shape
-        keep = node.attributes["keep_num_dims"]
+        keep = self.keep_num_dims
         fits = depth and (x.shape[-1:] == (depth,) if keep else x.size % depth == 0)
         require(fits, f"the weights {w} do not fit {x}")
         return (*x.shape[:-1], channels) if keep else (x.size // depth, channels)
@@ -326,17 +321,19 @@ class BatchMatmul(Product):
     """Two int8 inputs with an int32 output give the sums themselves."""
 
     name = "BATCH_MATMUL"
-    defaults = {"adj_x": False, "adj_y": False}
+    adj_x: bool = False
+    adj_y: bool = False
+    hints = ("asymmetric_quantize_inputs",)
     arity = (2, 2)
     wide_bits = 15
 
     def channel_axis(self, node: Node) -> int:
-        return node.input(1).rank - 1 - node.attributes["adj_y"]
+        return node.input(1).rank - 1 - self.adj_y
 
     def shape(self, node: Node) -> Shape | None:
         x, w = checks.at_least(node.input(0), 2), checks.at_least(node.input(1), 2)
-        rows, depth = x.shape[:-3:-1] if node.attributes["adj_x"] else x.shape[-2:]
-        other, columns = w.shape[:-3:-1] if node.attributes["adj_y"] else w.shape[-2:]
+        rows, depth = x.shape[:-3:-1] if self.adj_x else x.shape[-2:]
+        other, columns = w.shape[:-3:-1] if self.adj_y else w.shape[-2:]
         require(depth == other, f"cannot multiply {x} by {w}: their inner sizes are {depth} and {other}")
         return (*checks.broadcast(x.shape[:-2], w.shape[:-2]), rows, columns)
 
@@ -355,23 +352,23 @@ class BatchMatmul(Product):
         wide = [add("CAST", tensor, out=add.tensor(np.int32)) for tensor in node.operands]
         for position, tensor in enumerate(node.operands):
             wide[position] = add("SUB", wide[position], tensor.zero_point)
-        add(self.name, *wide, out=node.output, **node.attributes)
+        add.again(node, *wide, out=node.output)
         return add.nodes
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return (
             [self.sums(node, *inputs)] if node.output.dtype == np.int32 else super().evaluate(node, *inputs)
         )
 
     def quantize_input(self, node: Node, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if not node.attributes["adj_x"]:
+        if not self.adj_x:
             return arithmetic.quantize_rows(x)
         rows, scales = arithmetic.quantize_rows(x.swapaxes(-1, -2))
         return rows.swapaxes(-1, -2), scales
 
     def sums(self, node: Node, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-        x = x.swapaxes(-1, -2) if node.attributes["adj_x"] else x
-        return x @ (w.swapaxes(-1, -2) if node.attributes["adj_y"] else w)
+        x = x.swapaxes(-1, -2) if self.adj_x else x
+        return x @ (w.swapaxes(-1, -2) if self.adj_y else w)
 
     def work(self, node: Node) -> int:
-        return node.output.size * node.input(0).shape[-1 - node.attributes["adj_x"]]
+        return node.output.size * node.input(0).shape[-1 - self.adj_x]

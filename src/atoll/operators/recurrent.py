@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -16,16 +16,21 @@ from atoll.graph import Graph, Node, Shape, Tensor
 from atoll.operators.checks import FLOAT, QUANTIZED
 from atoll.operators.compose import Composer
 from atoll.operators.definition import require
-from atoll.operators.interpreter import Interpreter, Nested, Watch
+from atoll.operators.interpreter import Evaluator, Nested, Watch
 from atoll.operators.products import DYNAMIC_RANGE
-from atoll.operators.recurrent_cells import Cell, LstmCell, RnnCell, SvdfCell, basic_lstm, relabelled
+from atoll.operators.recurrent_cells import (
+    Cell,
+    CellSettings,
+    LstmCell,
+    RnnCell,
+    SvdfCell,
+    basic_lstm,
+    relabelled,
+)
 from atoll.operators.recurrent_integer import IntegerLstmCell
-from atoll.operators.registry import evaluate, register, work
+from atoll.operators.registry import evaluate, operator_of, register, work
 
 UNROLLED_NODES = 32_768
-
-_COMMON = {"fused_activation_function": "NONE", "asymmetric_quantize_inputs": False}
-_LSTM = {**_COMMON, "cell_clip": 0.0, "proj_clip": 0.0, "intermediates": ()}
 
 
 class _Pass:
@@ -53,8 +58,8 @@ class _Pass:
         self.work = sum(map(work, add.nodes)) + steps * sum(map(work, self.step))
 
 
-class Recurrent(Nested):
-    rank: ClassVar[int] = 3  # Of the input: 2 for a single step.
+class Recurrent(Nested, CellSettings):
+    input_rank: ClassVar[int] = 3  # 2 for a single step.
     kinds: ClassVar[tuple[str, ...]] = (FLOAT, DYNAMIC_RANGE)
     foldable = False
 
@@ -71,7 +76,7 @@ class Recurrent(Nested):
     def infer(self, node: Node) -> Sequence[Shape | None]:
         passes = self._passes(node)
         widths = [each.cell.width for each in passes]
-        widths = [sum(widths)] if node.attributes.get("merge_outputs") else widths
+        widths = [sum(widths)] if self.merge_outputs else widths
         shapes = [(*node.input(0).shape[:-1], width) for width in widths]
         states = [state for each in passes for state in each.states]
         dtypes = [node.output.dtype] * len(shapes) + [state.dtype for state in states]
@@ -97,13 +102,13 @@ class Recurrent(Nested):
                 outputs.append(output)
             sequences.append(add("CONCATENATION", *(outputs[::-1] if backward else outputs), axis=0))
             final += states
-        if node.attributes.get("merge_outputs"):
+        if self.merge_outputs:
             sequences = [add("CONCATENATION", *sequences, axis=1)]
         if _is_batch_major(node):
             sequences = [_reordered(add, node, add("RESHAPE", x, [steps, -1, x.shape[1]])) for x in sequences]
         return _delivered(add, [*sequences, *final])
 
-    def run(self, node: Node, watch: Watch, *inputs: Any) -> Sequence[np.ndarray]:
+    def run(self, node: Node, watch: Watch, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         given = {t: array for t, array in zip(node.inputs, inputs, strict=True) if t and t.data is None}
         steps, batch = self._extent(node)
         sequences, final = [], []
@@ -111,16 +116,16 @@ class Recurrent(Nested):
             own = {each.row, *each.before, *(tensor for part in each.step for tensor in part.outputs)}
             weights = list({t for part in each.step for t in part.operands if t.data is None} - own)
             preamble = Graph(list(given), [each.projected, *each.states, *weights], each.add.nodes)
-            projected, *values = Interpreter(preamble).run(list(given.values()), watch)
+            projected, *values = Evaluator(preamble).run(list(given.values()), watch)
             states, values = values[: len(each.states)], values[len(each.states) :]
-            step = Interpreter(Graph([each.row, *each.before, *weights], each.after, each.step))
+            step = Evaluator(Graph([each.row, *each.before, *weights], each.after, each.step))
             rows = projected.reshape(steps, batch, -1)
             sequence = np.empty((steps, batch, each.cell.width), node.output.dtype)
             for time in reversed(range(steps)) if backward else range(steps):
                 sequence[time], *states = step.run([rows[time], *states, *values], watch)
             sequences.append(sequence.swapaxes(0, 1) if _is_batch_major(node) else sequence)
             final += states
-        if node.attributes.get("merge_outputs"):
+        if self.merge_outputs:
             sequences = [np.concatenate(sequences, axis=2)]
         return [x.reshape(t.shape) for x, t in zip([*sequences, *final], node.outputs, strict=False)]
 
@@ -128,12 +133,12 @@ class Recurrent(Nested):
         """The number of steps, and the batch."""
         shape = node.input(0).shape
         require(
-            len(shape) == self.rank and 0 not in shape,
-            f"the input must have {self.rank} dimensions, none of them empty, not {list(shape)}",
+            len(shape) == self.input_rank and 0 not in shape,
+            f"the input must have {self.input_rank} dimensions, none of them empty, not {list(shape)}",
         )
-        if self.rank == 2:
+        if self.input_rank == 2:
             return 1, shape[0]
-        return (shape[0], shape[1]) if node.attributes["time_major"] else (shape[1], shape[0])
+        return (shape[0], shape[1]) if self.time_major else (shape[1], shape[0])
 
     def _passes(self, node: Node) -> list[_Pass]:
         require(node.outputs, "has no output")
@@ -143,7 +148,7 @@ class Recurrent(Nested):
 def _is_batch_major(node: Node) -> bool:
     """Whether the sequences' rows are in another order than step by step."""
     shape = node.input(0).shape
-    return len(shape) == 3 and not node.attributes["time_major"] and min(shape[:2]) > 1
+    return len(shape) == 3 and not operator_of(node, Recurrent).time_major and min(shape[:2]) > 1
 
 
 def _reordered(add: Composer, node: Node, x: Tensor) -> Tensor:
@@ -170,9 +175,8 @@ class Rnn(Recurrent):
     """One step of a plain recurrent cell."""
 
     name = "RNN"
-    defaults = _COMMON
     arity = (3, 5)
-    rank = 2
+    input_rank = 2
 
     def cells(self, node: Node) -> list[Cell]:
         return [RnnCell(node, 1)]
@@ -183,8 +187,8 @@ class SequenceRnn(Rnn):
     """RNN over a sequence."""
 
     name = "UNIDIRECTIONAL_SEQUENCE_RNN"
-    defaults = _COMMON | {"time_major": False}
-    rank = 3
+    time_major: bool = False
+    input_rank = 3
 
 
 @register
@@ -192,7 +196,8 @@ class BidirectionalRnn(Recurrent):
     """RNN over a sequence in both directions."""
 
     name = "BIDIRECTIONAL_SEQUENCE_RNN"
-    defaults = _COMMON | {"time_major": False, "merge_outputs": False}
+    time_major: bool = False
+    merge_outputs: bool = False
     arity = (3, 12)
 
     def cells(self, node: Node) -> list[Cell]:
@@ -207,21 +212,22 @@ class Svdf(Recurrent):
 
     name = "SVDF"
     kinds = (FLOAT, QUANTIZED, DYNAMIC_RANGE)
-    defaults = _COMMON | {"rank": 0}
+    rank: int = 0
     arity = (3, 5)
-    rank = 2
+    input_rank = 2
 
     def cells(self, node: Node) -> list[Cell]:
         return [SvdfCell(node)]
 
 
-@register
-class SequenceLstm(Recurrent):
-    """LSTM over a sequence."""
+class _Gated(Recurrent):
+    cell_clip: float = 0.0
+    proj_clip: float = 0.0
+    intermediates: tuple[Tensor, ...] = ()
 
-    name = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+
+class _OneWayLstm(_Gated):
     kinds = (FLOAT, QUANTIZED, DYNAMIC_RANGE)
-    defaults = _LSTM | {"time_major": False, "diagonal_recurrent_tensors": False}
     arity = (1, 24)
 
     def cells(self, node: Node) -> list[Cell]:
@@ -229,22 +235,31 @@ class SequenceLstm(Recurrent):
 
 
 @register
-class Lstm(SequenceLstm):
+class SequenceLstm(_OneWayLstm):
+    """LSTM over a sequence."""
+
+    name = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+    time_major: bool = False
+    diagonal_recurrent_tensors: bool = False
+
+
+@register
+class Lstm(_OneWayLstm):
     """One step, with coupled gates, peepholes, projection and layer norm, or the basic kernel."""
 
     name = "LSTM"
-    defaults = _LSTM | {"kernel_type": "FULL"}
-    rank = 2
+    kernel_type: Literal["FULL", "BASIC"] = "FULL"
+    input_rank = 2
 
     # The basic kernel has other inputs and outputs, and nothing optional.
 
     def updates(self, node: Node) -> Mapping[int, Shape]:
-        if node.attributes["kernel_type"] != "BASIC":
+        if self.kernel_type != "BASIC":
             return super().updates(node)
         return {position: node.input(position).shape for position in (1, 4)}
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
-        if node.attributes["kernel_type"] != "BASIC":
+        if self.kernel_type != "BASIC":
             return super().infer(node)
         require(len(node.outputs) in (4, 6), f"the basic kernel has 4 outputs, not {len(node.outputs)}")
         shapes = [tensor.shape for tensor in basic_lstm(node)[1]]
@@ -252,26 +267,27 @@ class Lstm(SequenceLstm):
         return (shapes + shapes[:2])[: len(node.outputs)]
 
     def work(self, node: Node) -> int:
-        basic = node.attributes["kernel_type"] == "BASIC"
+        basic = self.kernel_type == "BASIC"
         return sum(map(work, basic_lstm(node)[0].nodes)) if basic else super().work(node)
 
     def expand(self, node: Node) -> list[Node] | None:
-        if node.attributes["kernel_type"] != "BASIC":
+        if self.kernel_type != "BASIC":
             return super().expand(node)
         add, results = basic_lstm(node)
         return _delivered(add, results + results[:2])
 
-    def run(self, node: Node, watch: Watch, *inputs: Any) -> Sequence[np.ndarray]:
-        basic = node.attributes["kernel_type"] == "BASIC"
+    def run(self, node: Node, watch: Watch, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        basic = self.kernel_type == "BASIC"
         return evaluate(node, inputs) if basic else super().run(node, watch, *inputs)
 
 
 @register
-class BidirectionalLstm(Recurrent):
+class BidirectionalLstm(_Gated):
     """LSTM over a sequence in both directions."""
 
     name = "BIDIRECTIONAL_SEQUENCE_LSTM"
-    defaults = _LSTM | {"time_major": True, "merge_outputs": False}
+    time_major: bool = True
+    merge_outputs: bool = False
     arity = (1, 48)
 
     def cells(self, node: Node) -> list[Cell]:

@@ -7,18 +7,30 @@ so a step has one matrix product, and the rest of it is elementwise.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from atoll.graph import Node, Quantization, Shape, Tensor
 from atoll.operators import checks
-from atoll.operators.arithmetic import ACTIVATIONS
 from atoll.operators.compose import Composer
-from atoll.operators.definition import require
+from atoll.operators.definition import Operator, require
+from atoll.operators.registry import operator_of
 
 # The basic integer cell holds a gate in 16 bits: in [-8, 8) before its activation, and [-1, 1) after.
 SUMS = Quantization.single(2.0**-12)
 UNITS = Quantization.single(2.0**-15)
+
+
+class CellSettings(Operator):
+    """What cells read of their operator. One that lets a node set any of the last six declares it again."""
+
+    fused_activation_function: Literal["NONE", "RELU", "RELU6", "RELU_N1_TO_1", "TANH", "SIGN_BIT"] = "NONE"
+    asymmetric_quantize_inputs: bool = False
+    cell_clip = proj_clip = 0.0
+    time_major = merge_outputs = False
+    rank = 0
+    intermediates = tuple[Tensor, ...]()
 
 
 class Cell:
@@ -29,7 +41,7 @@ class Cell:
     width: int  # Of the output.
 
     def __init__(self, node: Node) -> None:
-        self.node = node
+        self.node, self.settings = node, operator_of(node, CellSettings)
 
     def project(self, add: Composer, sources: Sequence[Tensor]) -> Tensor:
         """One row for each row of the sources. This also prepares the weights that `step` uses."""
@@ -65,7 +77,7 @@ class Cell:
         like: Tensor | None = None,
     ) -> Tensor:
         out = add.like(like or x)
-        asymmetric = self.node.attributes["asymmetric_quantize_inputs"]
+        asymmetric = self.settings.asymmetric_quantize_inputs
         return add("FULLY_CONNECTED", x, weights, bias, out=out, asymmetric_quantize_inputs=asymmetric)
 
     def products(
@@ -75,7 +87,7 @@ class Cell:
         return add("ADD", total, self.product(add, sources[1], weights[1])) if len(sources) > 1 else total
 
     def activate(self, add: Composer, x: Tensor) -> Tensor:
-        name = checks.one_of(self.node, "fused_activation_function", ACTIVATIONS)
+        name = self.settings.fused_activation_function
         if name == "SIGN_BIT":
             return cast(add, add("LESS", x, 0.0, out=add.tensor(bool)), np.float32)
         return x if name == "NONE" else add(name, x)
@@ -113,7 +125,7 @@ class SvdfCell(Cell):
         super().__init__(node)
         self.integer = node.input(0).quantized
         self._filters, self._memory = self.matrix(2)
-        rank = node.attributes["rank"]
+        rank = self.settings.rank
         require(
             rank > 0 and self._filters % rank == 0, f"cannot group {self._filters} filters by rank {rank}"
         )
@@ -213,13 +225,13 @@ class LstmCell(Cell):
         forget = gate(1, cell)
         admit = gate(0, cell) if 0 in sums else add("SUB", 1.0, forget)
         cell = _remember(add, cell, forget, admit, gate(2, cell))
-        cell = _clipped(add, cell, self.node.attributes["cell_clip"])
+        cell = _clipped(add, cell, self.settings.cell_clip)
         output = add("MUL", gate(3, cell), self.activate(add, cell))
         if self._projection is not None:
             output = self.product(
                 add, output, self._projection, self.take_optional(self.first + 16, self.width)
             )
-            output = _clipped(add, output, self.node.attributes["proj_clip"])
+            output = _clipped(add, output, self.settings.proj_clip)
         return output, [output, cell]
 
 

@@ -99,14 +99,14 @@ class IntegerLstmCell(LstmCell):
     def _bounds(self, clip: str, tensor: Tensor) -> dict[str, Any]:
         """A clip applies to stored values, whatever the zero point."""
         limits = np.iinfo(tensor.dtype)
-        steps = np.float32(self.node.attributes[clip]) / np.float32(tensor.scale)
+        steps = np.float32(getattr(self.settings, clip)) / np.float32(tensor.scale)
         if not steps >= 1:
             return {"low": limits.min, "high": limits.max}
         bound = int(min(float(steps), limits.max))
         return {"low": -bound, "high": bound}
 
     def _intermediate(self, position: int) -> Tensor:
-        tensors = self.node.attributes["intermediates"]
+        tensors = self.settings.intermediates
         require(len(tensors) == 5, f"an integer cell needs 5 intermediate tensors, not {len(tensors)}")
         return checks.expect(tensors[position], [checks.QUANTIZED])
 

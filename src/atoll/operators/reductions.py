@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from atoll.graph import Node, Shape, Tensor
 from atoll.operators import arithmetic, checks
 from atoll.operators.checks import BOOL, FLOAT, INTEGER, QUANTIZED, axis_of, integers
-from atoll.operators.definition import Operator, require
+from atoll.operators.definition import Operator, ResultType, require
 from atoll.operators.moves import Move
 from atoll.operators.registry import register
 
@@ -23,10 +23,10 @@ class Reducer(Operator):
     """The second input lists the axes."""
 
     kinds: ClassVar[tuple[str, ...]] = _NUMBERS
-    defaults = {"keep_dims": False}
     arity = (2, 2)
     results: ClassVar[int | None] = 1
     parameters = (1,)
+    keep_dims = False
 
     def axes(self, node: Node) -> tuple[int, ...]:
         """Sorted, and counted from the start. A scalar has none, whatever is asked."""
@@ -44,21 +44,26 @@ class Reducer(Operator):
     def shapes(self, node: Node) -> Sequence[Shape | None]:
         if integers(node.input(1)) is None:
             return [None]
-        axes, keep = self.axes(node), "keep_dims" in self.defaults and node.attributes["keep_dims"]
+        axes, keep = self.axes(node), self.keep_dims
         sizes = enumerate(node.input(0).shape)
         return [tuple(1 if axis in axes else size for axis, size in sizes if keep or axis not in axes)]
 
-    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> Any:
+    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
         raise NotImplementedError
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         result = np.asarray(self.reduce(node, inputs[0], self.axes(node)))
         return [result.astype(node.output.dtype, copy=False).reshape(node.output.shape)]
 
 
+class _Keeping(Reducer):
+    keep_dims: bool = False
+
+
 @register
-class Sum(Reducer):
+class Sum(_Keeping):
     name = "SUM"
+    keeps_range = False
 
     def divisor(self, node: Node) -> int:
         return 1
@@ -74,7 +79,7 @@ class Sum(Reducer):
             self.factor(node)
         return super().shapes(node)
 
-    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> Any:
+    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
         tensor, divisor = node.input(0), self.divisor(node)
         if x.dtype.kind == "f":
             return x.sum(axes, np.float64, initial=0).astype(x.dtype) / x.dtype.type(divisor)
@@ -91,16 +96,18 @@ class Mean(Sum):
     """Plain integers are truncated."""
 
     name = "MEAN"
+    keeps_range = True
 
     def divisor(self, node: Node) -> int:
         return self.count(node)
 
 
 @register
-class ReduceProd(Reducer):
+class ReduceProd(_Keeping):
     name = "REDUCE_PROD"
+    keeps_range = False
 
-    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> Any:
+    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
         if checks.kind(node.input(0)) != QUANTIZED:
             return x.prod(axes, x.dtype)
         real = arithmetic.dequantize(x, node.input(0))
@@ -110,11 +117,11 @@ class ReduceProd(Reducer):
         return arithmetic.quantize(products, node.output)
 
 
-class Extreme(Reducer, Move):
+class Extreme(_Keeping, Move):
     kinds = (*_NUMBERS, BOOL)
     operation: ClassVar[np.ufunc]
 
-    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> Any:
+    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
         if x.dtype.kind == "b":
             return self.operation.reduce(x, axes, initial=self.operation is np.minimum)
         ends = (-np.inf, np.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
@@ -135,21 +142,21 @@ class ReduceMin(Extreme):
 
 
 @register
-class ReduceAny(Reducer):
+class ReduceAny(_Keeping):
     name = "REDUCE_ANY"
     kinds = (BOOL,)
 
-    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> Any:
-        return x.any(axes)
+    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+        return np.asarray(x.any(axes))
 
 
 @register
-class ReduceAll(Reducer):
+class ReduceAll(_Keeping):
     name = "REDUCE_ALL"
     kinds = (BOOL,)
 
-    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> Any:
-        return x.all(axes)
+    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+        return np.asarray(x.all(axes))
 
 
 @register
@@ -158,7 +165,10 @@ class ArgMax(Reducer):
 
     name = "ARG_MAX"
     kinds = (*_NUMBERS, BOOL)
-    defaults = {}
+    output_type: np.dtype = np.dtype(np.int32)
+
+    def result_types(self, node: Node) -> Sequence[ResultType]:
+        return [ResultType(self.output_type)]
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
         x = checks.at_least(checks.expect(node.input(0), self.kinds), 1)
@@ -167,7 +177,7 @@ class ArgMax(Reducer):
             require(self.count(node), f"the axis is empty in {x}")
         return self.shapes(node)
 
-    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> Any:
+    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
         return x.argmax(axes[0])
 
 
@@ -177,7 +187,7 @@ class ArgMin(ArgMax):
 
     name = "ARG_MIN"
 
-    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> Any:
+    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
         return x.argmin(axes[0])
 
 
@@ -185,7 +195,9 @@ class ArgMin(ArgMax):
 class Cumsum(Operator):
     name = "CUMSUM"
     kinds = (FLOAT, INTEGER)
-    defaults = {"exclusive": False, "reverse": False}
+    exclusive: bool = False
+    reverse: bool = False
+    keeps_range = False
     arity = (2, 2)
     results = 1
     parameters = (1,)
@@ -197,10 +209,10 @@ class Cumsum(Operator):
             axis_of(axis, x.rank)
         return [x.shape]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
-        axis, step = inputs[1].item(), -1 if node.attributes["reverse"] else 1
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        axis, step = inputs[1].item(), -1 if self.reverse else 1
         x = inputs[0].swapaxes(0, axis)[::step]
-        if node.attributes["exclusive"]:
+        if self.exclusive:
             x = np.concatenate([np.zeros_like(x[:1]), x[:-1]])
         return [x.cumsum(0, x.dtype)[::step].swapaxes(0, axis)]
 
@@ -210,6 +222,7 @@ class TopK(Move):
     """NaN ranks highest, and equal values keep their order."""
 
     name = "TOPK_V2"
+    gives = (None, "int32")
     kinds = _NUMBERS
     arity = (2, 2)
     results = 2
@@ -226,7 +239,7 @@ class TopK(Move):
         require(0 <= k[0] <= x.shape[-1], f"cannot take the top {k[0]} of {x}")
         return [(*x.shape[:-1], k[0])] * 2
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         x = inputs[0]
         # Sorting puts NaN last, so sort the row from its far end and read the result backwards.
         order = (

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import TypeVar, overload
 
 import numpy as np
 
 from atoll.errors import InputError, ModelError
 from atoll.graph import Node, Shape, Tensor
 from atoll.graph.limits import MAX_WORK, check_shape
-from atoll.operators.definition import Operator, require
+from atoll.operators import attributes
+from atoll.operators.definition import Kind, Operator, require
 
 OPERATORS: dict[str, Operator] = {}
 
-_ACCEPTED: dict[type, Any] = {bool: Integral | np.bool_, int: Integral, float: Real, str: str}
+_COMMON_HINTS = ("custom_options", "intermediates")  # A file may give these to any node.
 
 Definition = TypeVar("Definition", bound=type[Operator])
 
@@ -33,13 +33,39 @@ def lookup(name: str) -> Operator:
     return OPERATORS[name]
 
 
+@overload
+def operator_of(node: Node) -> Operator: ...
+@overload
+def operator_of(node: Node, kind: type[Kind]) -> Kind: ...
+def operator_of(node: Node, kind: type[Operator] = Operator) -> Operator:
+    """A node's operator with its attributes, which must have been checked. It is known to be of this kind."""
+    operator = lookup(node.operator)
+    assert isinstance(operator, kind), f"{node.operator} is no {kind.__name__}"
+    return operator.having(node.attributes)
+
+
+def check_attributes(node: Node) -> Operator:
+    """Give each attribute its declared type, or else its default, and refuse any that is unknown."""
+    operator = lookup(node.operator)
+    values = dict(operator.defaults)
+    for name, value in node.attributes.items():
+        if name in operator.defaults:
+            values[name] = values[name] if value is None else attributes.checked(type(operator), name, value)
+        elif name in operator.hints or name in _COMMON_HINTS:
+            values[name] = value
+        elif value is not None:
+            known = ", ".join((*operator.defaults, *operator.hints)) or "none"
+            raise ModelError(f"{node.operator} has no attribute {name!r:.80}; it has {known}")
+    node.attributes = values
+    return operator.having(values)
+
+
 def infer(node: Node) -> None:
     """Fill in the node's default attributes, check it, and set its outputs' shapes."""
-    operator = lookup(node.operator)
-    node.attributes = {**operator.defaults, **{k: v for k, v in node.attributes.items() if v is not None}}
+    lookup(node.operator)
     try:
+        operator = check_attributes(node)
         _check_counts(operator, node)
-        _check_attributes(operator, node)
         shapes: Sequence[Shape | None] = [None] * len(node.outputs)
         if operator.accepts_dynamic or not any(tensor.dynamic for tensor in node.operands):
             shapes = operator.infer(node)
@@ -57,32 +83,32 @@ def infer(node: Node) -> None:
 
 def expand(node: Node) -> list[Node] | None:
     """Simpler nodes, already inferred, that take the place of an inferred node; None if it stays whole."""
-    operator = lookup(node.operator)
-    return None if _unsettled(operator, node) else operator.expand(node)
+    operator = operator_of(node)
+    return None if _awaits_data(operator, node) else operator.expand(node)
 
 
 def is_static(node: Node) -> bool:
     """Whether every shape and parameter is known before the run, as `views`, `pieces` and `axes` need."""
-    return not _is_dynamic(node) and not _unsettled(lookup(node.operator), node)
+    return not _is_dynamic(node) and not _awaits_data(lookup(node.operator), node)
 
 
 def fold(node: Node) -> list[np.ndarray] | None:
     """An inferred node's outputs, if static shapes alone settle them."""
-    operator = lookup(node.operator)
+    operator = operator_of(node)
     values = None if _is_dynamic(node) else operator.fold(node)
     return None if values is None else list(values)
 
 
 def work(node: Node) -> int:
     """What an inferred node costs, in multiply-adds or else elements. Nothing is known of dynamic tensors."""
-    return 0 if _is_dynamic(node) else lookup(node.operator).work(node)
+    return 0 if _is_dynamic(node) else operator_of(node).work(node)
 
 
-def evaluate(node: Node, arrays: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+def evaluate(node: Node, arrays: Sequence) -> list[np.ndarray]:
     """Run an inferred node in NumPy. `arrays` match `node.inputs`, and may share memory with the results."""
-    operator = lookup(node.operator)
-    if _unsettled(operator, node):
-        node = _settled(node, arrays)
+    operator = operator_of(node)
+    if _awaits_data(operator, node):
+        node = settled(node, arrays)
     if node.outputs and not operator.accepts_dynamic and not any(tensor.size for tensor in node.outputs):
         return [np.empty(tensor.shape, tensor.dtype) for tensor in node.outputs]
     parts = operator.expand(node)
@@ -119,27 +145,11 @@ def _check_counts(operator: Operator, node: Node) -> None:
         require(count == operator.results, f"needs {operator.results} outputs, not {count}")
 
 
-def _check_attributes(operator: Operator, node: Node) -> None:
-    """Give each attribute the type of its default."""
-    for key, default in operator.defaults.items():
-        value, wanted = node.attributes[key], type(default)
-        if wanted in _ACCEPTED:
-            require(
-                isinstance(value, _ACCEPTED[wanted]),
-                f"{key} must be of type {wanted.__name__}, not {value!r}",
-            )
-            require(wanted is not int or -(2**31) <= value < 2**32, f"{key} does not fit in 32 bits")
-            if wanted is float:  # As a file holds it, so that saving a graph changes none of its results.
-                with np.errstate(over="ignore"):
-                    value = np.float32(value)
-            node.attributes[key] = wanted(value)
-
-
 def _is_dynamic(node: Node) -> bool:
     return any(tensor is not None and tensor.dynamic for tensor in (*node.inputs, *node.outputs))
 
 
-def _unsettled(operator: Operator, node: Node) -> bool:
+def _awaits_data(operator: Operator, node: Node) -> bool:
     """Whether something that `infer` checks is known only at run time."""
     if operator.accepts_dynamic:
         return False
@@ -147,7 +157,7 @@ def _unsettled(operator: Operator, node: Node) -> bool:
     return _is_dynamic(node) or any(tensor is not None and tensor.data is None for tensor in parameters)
 
 
-def _settled(node: Node, arrays: Sequence[np.ndarray | None]) -> Node:
+def settled(node: Node, arrays: Sequence[np.ndarray | None]) -> Node:
     """A copy of the node, checked with this run's arrays as its constants."""
     inputs: list[Tensor | None] = [
         None

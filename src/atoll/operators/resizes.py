@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,8 @@ from atoll.operators.registry import register
 
 
 class Resize(Move):
-    defaults = {"align_corners": False, "half_pixel_centers": False}
+    align_corners: bool = False
+    half_pixel_centers: bool = False
     arity = (2, 2)
     parameters = (1,)
 
@@ -29,9 +29,9 @@ class Resize(Move):
     def positions(self, node: Node, axis: int) -> np.ndarray:
         """Where each output lies in the input, in float32; from the input's edge with half-pixel centres."""
         size, outputs = node.input(0).shape[axis], node.output.shape[axis]
-        inset = node.attributes["align_corners"] and outputs > 1
+        inset = self.align_corners and outputs > 1
         ratio = np.float32(size - inset) / np.float32(outputs - inset)
-        centre = np.float32(0.5 if node.attributes["half_pixel_centers"] else 0)
+        centre = np.float32(0.5 if self.half_pixel_centers else 0)
         return (np.arange(outputs).astype(np.float32) + centre) * ratio
 
 
@@ -41,12 +41,12 @@ class ResizeNearest(Resize):
 
     def taps(self, node: Node, axis: int) -> np.ndarray:
         """The input index of each output along axis 1 (height) or 2 (width)."""
-        rounding = arithmetic.away if node.attributes["align_corners"] else np.floor
+        rounding = arithmetic.away if self.align_corners else np.floor
         return np.minimum(
             rounding(self.positions(node, axis)).astype(np.int64), node.input(0).shape[axis] - 1
         )
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return [inputs[0][:, self.taps(node, 1)[:, None], self.taps(node, 2)]]
 
 
@@ -58,18 +58,18 @@ class ResizeBilinear(Resize):
     def shapes(self, node: Node) -> Sequence[Shape | None]:
         x = checks.typed(checks.expect(node.input(0), self.kinds), "float32", "uint8", "int8", "int16")
         checks.same_kind(x, node.output)
-        both = node.attributes["align_corners"] and node.attributes["half_pixel_centers"]
+        both = self.align_corners and self.half_pixel_centers
         require(not both, "align_corners and half_pixel_centers exclude each other")
         return super().shapes(node)
 
     def taps(self, node: Node, axis: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Along axis 1 (height) or 2 (width), each output's lower and upper input, and the upper's share."""
-        at = self.positions(node, axis) - np.float32(0.5 if node.attributes["half_pixel_centers"] else 0)
+        at = self.positions(node, axis) - np.float32(0.5 if self.half_pixel_centers else 0)
         last = node.input(0).shape[axis] - 1
         lower, upper = (np.clip(rounding(at).astype(np.int64), 0, last) for rounding in (np.floor, np.ceil))
         return lower, upper, np.where(lower == upper, np.float32(0), at - np.floor(at))
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         x, y = arithmetic.centered(inputs[0], node.input(0)), node.output
         if x.shape[1:3] in ((1, 1), y.shape[1:3]):  # There is nothing to blend, so an infinity stays one.
             return [np.broadcast_to(inputs[0], y.shape).copy()]

@@ -31,6 +31,7 @@ class ScatterNd(Operator):
     """Updates of one place add up."""
 
     name = "SCATTER_ND"
+    typed_like = 1
     kinds = (*checks.NUMBERS, checks.BOOL)
     arity = (3, 3)
     results = 1
@@ -50,7 +51,7 @@ class ScatterNd(Operator):
         in_range(indices.data, tuple(shape[:depth]), ModelError)
         return [tuple(shape)]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         (indices, updates, _), y = inputs, node.output
         head, tail = y.shape[: indices.shape[-1]], y.shape[indices.shape[-1] :]
         places = flat_indices(indices, head)
@@ -64,6 +65,8 @@ class ScatterNd(Operator):
 @register
 class SparseToDense(Move):
     name = "SPARSE_TO_DENSE"
+    hints = ("validate_indices",)
+    typed_like = 2
     arity = (4, 4)
     sources = (2, 3)
     parameters = (1,)
@@ -82,7 +85,7 @@ class SparseToDense(Move):
             in_range(indices.data.reshape(count, depth), tuple(shape), ModelError)
         return [tuple(shape)]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         (indices, _, given, default), y = inputs, node.output
         out = np.full(y.size, default.reshape(()), y.dtype)
         out[flat_indices(indices.reshape((*indices.shape, 1, 1)[:2]), y.shape)] = given
@@ -112,7 +115,7 @@ class Segments(Operator):
             in_range(ids.data[ids.data >= 0], count, ModelError)
         return [(count, *x.shape[ids.rank :])]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         x, ids, y = inputs[0], inputs[1], node.output
         limits: Any = np.finfo(y.dtype) if y.dtype.kind == "f" else np.iinfo(y.dtype)
         identity = {"maximum": limits.min, "minimum": limits.max}.get(
@@ -167,7 +170,7 @@ class DynamicUpdateSlice(Move):
         )
         return [x.shape]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         out, update = inputs[0].copy(), inputs[1]
         starts = np.clip(inputs[2].ravel(), 0, np.subtract(out.shape, update.shape)).tolist()
         out[tuple(slice(start, start + n) for start, n in zip(starts, update.shape, strict=True))] = update
@@ -177,19 +180,20 @@ class DynamicUpdateSlice(Move):
 @register
 class ReverseSequence(Move):
     name = "REVERSE_SEQUENCE"
-    defaults = {"seq_dim": 1, "batch_dim": 0}
+    seq_dim: int = 1
+    batch_dim: int = 0
     arity = (2, 2)
 
     def shapes(self, node: Node) -> Sequence[Shape | None]:
         x = node.input(0)
-        batch, time = (axis_of(node.attributes[key], x.rank) for key in ("batch_dim", "seq_dim"))
+        batch, time = (axis_of(axis, x.rank) for axis in (self.batch_dim, self.seq_dim))
         require(batch != time, "seq_dim and batch_dim must differ")
         lengths = checks.shaped(index_type(node.input(1)), [x.shape[batch]]).data
         require(lengths is None or _fit(lengths, x.shape[time]), f"a length does not fit {x}")
         return [x.shape]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
-        axes = node.attributes["batch_dim"], node.attributes["seq_dim"]
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        axes = self.batch_dim, self.seq_dim
         x, lengths = np.moveaxis(inputs[0], axes, (0, 1)), inputs[1][:, None]
         if not _fit(lengths, x.shape[1]):
             raise InputError(f"a length is not between 0 and {x.shape[1]}")
@@ -211,7 +215,7 @@ class MatrixDiag(Move):
         shape = checks.at_least(node.input(0), 1).shape
         return [(*shape, shape[-1])]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         y = node.output
         return [_set_diagonal(np.full(y.shape, arithmetic.zero(y)), inputs[0])]
 
@@ -227,7 +231,7 @@ class MatrixSetDiag(Move):
         checks.shaped(node.input(1), (*shape[:-2], min(shape[-2:])))
         return [shape]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return [_set_diagonal(inputs[0].copy(), inputs[1])]
 
 
@@ -252,7 +256,7 @@ class Dilate(Move):
         require(min(steps, default=1) > 0, f"the dilations {steps} must be positive")
         return [tuple(max((size - 1) * step + 1, 0) for size, step in zip(x.shape, steps, strict=True))]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         out = np.full(node.output.shape, inputs[2].reshape(()))
         out[tuple(slice(None, None, step) for step in checks.values(node.input(1)))] = inputs[0]
         return [out]

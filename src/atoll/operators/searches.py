@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from atoll.graph import Node, Shape, Tensor
 from atoll.graph.limits import check_shape
 from atoll.operators import arithmetic, checks
 from atoll.operators.checks import BOOL, FLOAT, FLOATS, INTEGER, NUMBERS, typed
-from atoll.operators.definition import Operator, require
+from atoll.operators.definition import Operator, ResultType, require
 from atoll.operators.farmhash import fingerprint64
 from atoll.operators.gathers import in_range
 from atoll.operators.moves import Move
@@ -26,6 +26,7 @@ class Where(Operator):
     """The coordinates of all that is not zero."""
 
     name = "WHERE"
+    gives = ("int64",)
     kinds = (BOOL, *NUMBERS)
     arity = (1, 1)
     results = 1
@@ -36,7 +37,7 @@ class Where(Operator):
         typed(node.output, "int64", "int32")
         return [None if x.data is None else (int((x.data != arithmetic.zero(x)).sum()), x.rank)]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return [np.argwhere(inputs[0] != arithmetic.zero(node.input(0))).astype(node.output.dtype)]
 
 
@@ -45,10 +46,14 @@ class Unique(Move):
     """In order of first appearance."""
 
     name = "UNIQUE"
+    idx_out_type: np.dtype = np.dtype(np.int32)
     kinds = NUMBERS
     arity = (1, 1)
     results = 2
     parameters = (0,)
+
+    def result_types(self, node: Node) -> Sequence[ResultType]:
+        return [*super().result_types(node), ResultType(self.idx_out_type)]
 
     def targets(self, node: Node) -> list[Tensor]:
         return node.outputs[:1]
@@ -58,7 +63,7 @@ class Unique(Move):
         typed(node.outputs[1], "int32", "int64")
         return [None if x.data is None else np.unique(x.data).shape, x.shape]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         _, firsts, groups = np.unique(inputs[0], return_index=True, return_inverse=True)
         places = firsts.argsort().argsort()
         return [inputs[0][np.sort(firsts)], places[groups].astype(node.outputs[1].dtype)]
@@ -68,7 +73,8 @@ class Unique(Move):
 class Bucketize(Operator):
     name = "BUCKETIZE"
     kinds = (*FLOATS, INTEGER)
-    defaults = {"boundaries": ()}
+    boundaries: tuple[float, ...] = ()
+    gives = ("int32",)
     arity = (1, 1)
     results = 1
 
@@ -78,11 +84,11 @@ class Bucketize(Operator):
         typed(node.output, "int32")
         return [checks.expect(node.input(0), self.kinds).shape]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return [np.searchsorted(self._boundaries(node), inputs[0], "right").astype(np.int32)]
 
     def _boundaries(self, node: Node) -> np.ndarray:
-        return np.array(node.attributes["boundaries"], np.float32).ravel()
+        return np.array(self.boundaries, np.float32).ravel()
 
 
 @register
@@ -105,7 +111,7 @@ class HashtableLookup(Move):
         typed(node.outputs[1], "uint8")
         return [(wanted.size, *table.shape[1:]), wanted.shape]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         wanted, keys, table = inputs
         hits, order = np.isin(wanted, keys), keys.argsort(kind="stable")
         out = np.zeros(node.output.shape, table.dtype)
@@ -117,14 +123,13 @@ class HashtableLookup(Move):
 class EmbeddingLookupSparse(Operator):
     name = "EMBEDDING_LOOKUP_SPARSE"
     kinds = (FLOAT,)
-    defaults = {"combiner": "SUM"}
+    combiner: Literal["SUM", "MEAN", "SQRTN"] = "SUM"
     arity = (5, 5)
     results = 1
     parameters = (2,)
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
         ids, indices, dense, weights, table = node.operands
-        checks.one_of(node, "combiner", ("SUM", "MEAN", "SQRTN"))
         checks.ranked(checks.index_type(ids), 1)
         checks.shaped(checks.index_type(indices), (ids.size, dense.size))
         checks.same_kind(checks.at_least(checks.expect(table, self.kinds), 1), weights, node.output)
@@ -137,10 +142,10 @@ class EmbeddingLookupSparse(Operator):
             in_range(indices.data[:, :-1], tuple(shape[:-1]), ModelError)
         return [(*shape[:-1], *table.shape[1:])]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         ids, indices, _, weights, table = inputs
         in_range(ids, len(table))
-        head, combiner = tuple(checks.values(node.input(2))[:-1]), node.attributes["combiner"]
+        head, combiner = tuple(checks.values(node.input(2))[:-1]), self.combiner
         places = flat_indices(indices[:, :-1], head)
         out = np.zeros((math.prod(head), math.prod(table.shape[1:])), np.float32)
         np.add.at(out, places, table[ids].reshape(len(ids), out.shape[1]) * weights[:, None])
@@ -155,7 +160,8 @@ class EmbeddingLookupSparse(Operator):
 class LshProjection(Operator):
     name = "LSH_PROJECTION"
     kinds = (*NUMBERS, BOOL)
-    defaults = {"type": "DENSE"}
+    type: Literal["DENSE", "SPARSE"] = "DENSE"
+    gives = ("int32",)
     arity = (2, 3)
     results = 1
 
@@ -167,11 +173,9 @@ class LshProjection(Operator):
             checks.shaped(typed(weights, FLOAT), x.shape[:1])
         typed(node.output, "int32")
         check_shape("the keys to hash", (seeds.size, x.shape[0], 4 + x.nbytes // x.shape[0]))
-        return [
-            (seeds.size if checks.one_of(node, "type", ("DENSE", "SPARSE")) == "DENSE" else seeds.shape[0],)
-        ]
+        return [(seeds.size if self.type == "DENSE" else seeds.shape[0],)]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         seeds, x, weights = inputs[0], inputs[1], inputs[2] if node.optional(2) else None
         width = x.nbytes // len(x)
         keys = np.empty((seeds.size, len(x), 4 + width), np.uint8)
@@ -179,7 +183,7 @@ class LshProjection(Operator):
         keys[..., 4:] = x.ravel().view(np.uint8).reshape(len(x), width)
         scores = fingerprint64(keys).view(np.int64).astype(np.float64)
         bits = np.cumsum(scores if weights is None else scores * weights, axis=1)[:, -1] > 0
-        if node.attributes["type"] == "DENSE":
+        if self.type == "DENSE":
             return [bits.astype(np.int32)]
         functions, count = seeds.shape
         codes = (bits.reshape(seeds.shape) << np.arange(count)[::-1]).sum(1)

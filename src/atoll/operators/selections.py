@@ -12,7 +12,7 @@ import numpy as np
 from atoll.graph import Node, Shape
 from atoll.operators import checks
 from atoll.operators.checks import axis_of, integers, values
-from atoll.operators.definition import Selection, require
+from atoll.operators.definition import ResultType, Selection, require
 from atoll.operators.moves import Move, view_of
 from atoll.operators.registry import register
 
@@ -30,13 +30,13 @@ class Relabel(Move, Selection):
 @register
 class Reshape(Relabel):
     name = "RESHAPE"
-    defaults = {"new_shape": None}
+    new_shape: tuple[int, ...] | None = None
     arity = (1, 2)
     parameters = (1,)
 
     def shapes(self, node: Node) -> Sequence[Shape | None]:
         x, given = node.input(0), node.optional(1)
-        listed = node.attributes["new_shape"]
+        listed = self.new_shape
         if (
             given is not None
             and given.dtype.kind == "i"
@@ -61,12 +61,12 @@ class Reshape(Relabel):
 @register
 class Squeeze(Relabel):
     name = "SQUEEZE"
-    defaults = {"squeeze_dims": ()}
+    squeeze_dims: tuple[int, ...] = ()
     arity = (1, 1)
 
     def shapes(self, node: Node) -> Sequence[Shape | None]:
         x = node.input(0)
-        axes = {axis_of(axis, x.rank) for axis in node.attributes["squeeze_dims"]}
+        axes = {axis_of(axis, x.rank) for axis in self.squeeze_dims}
         require(all(x.shape[axis] == 1 for axis in axes), f"cannot squeeze axes {sorted(axes)} of {x}")
         return [tuple(size for axis, size in enumerate(x.shape) if (axis not in axes if axes else size != 1))]
 
@@ -158,10 +158,12 @@ class Slice(Move, Selection):
 @register
 class StridedSlice(Move, Selection):
     name = "STRIDED_SLICE"
-    defaults = {
-        **dict.fromkeys(("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"), 0),
-        "offset": False,
-    }
+    begin_mask: int = 0
+    end_mask: int = 0
+    ellipsis_mask: int = 0
+    new_axis_mask: int = 0
+    shrink_axis_mask: int = 0
+    offset: bool = False
     arity = (4, 4)
     parameters = (1, 2, 3)
 
@@ -175,15 +177,15 @@ class StridedSlice(Move, Selection):
     def views(self, node: Node, x: np.ndarray) -> Sequence[np.ndarray]:
         entries = list(zip(*map(values, node.operands[1:]), strict=True))
 
-        def marked(mask: str) -> set[int]:
-            return {position for position in range(len(entries)) if node.attributes[mask] >> position & 1}
+        def marked(mask: int) -> set[int]:
+            return {position for position in range(len(entries)) if mask >> position & 1}
 
-        ellipsis = marked("ellipsis_mask")
-        new = marked("new_axis_mask") - ellipsis
+        ellipsis = marked(self.ellipsis_mask)
+        new = marked(self.new_axis_mask) - ellipsis
         spare = x.ndim - (len(entries) - len(new) - len(ellipsis))
         require(len(ellipsis) <= 1, "there is more than one ellipsis")
         require(spare >= 0 and len(new) <= 16, f"there are too many slices for {node.input(0)}")
-        shrunk, from_start, to_end = map(marked, ("shrink_axis_mask", "begin_mask", "end_mask"))
+        shrunk, from_start, to_end = map(marked, (self.shrink_axis_mask, self.begin_mask, self.end_mask))
         index: list[Any] = []
         sizes = iter(x.shape)
         for position, (begin, end, stride) in enumerate(entries):
@@ -202,7 +204,7 @@ class StridedSlice(Move, Selection):
                 start, stop, _ = slice(
                     None if position in from_start else begin, None if position in to_end else end, stride
                 ).indices(size)
-                if node.attributes["offset"] and position not in to_end:  # The end counts from the start.
+                if self.offset and position not in to_end:  # The end counts from the start.
                     stop = min(max(start + end, -1), size)
                 index.append(_as_slice(range(start, stop, stride)))
         return [view_of(x, index)]
@@ -248,10 +250,15 @@ class Division(Move, Selection):
 @register
 class Split(Division):
     name = "SPLIT"
+    num_splits: int = 1
+    typed_like = 1
     arity = (2, 2)
     source = 1
     sources = (1,)
     parameters = (0,)
+
+    def result_types(self, node: Node) -> Sequence[ResultType]:
+        return [*super().result_types(node)] * min(self.num_splits, checks.MANY)
 
     def cuts(self, node: Node) -> tuple[int, list[int]]:
         axis, count = self._axis(node, 0), len(node.outputs)
@@ -261,8 +268,12 @@ class Split(Division):
 @register
 class SplitV(Division):
     name = "SPLIT_V"
+    num_splits: int = 1
     arity = (3, 3)
     parameters = (1, 2)
+
+    def result_types(self, node: Node) -> Sequence[ResultType]:
+        return [*super().result_types(node)] * min(self.num_splits, checks.MANY)
 
     def cuts(self, node: Node) -> tuple[int, list[int]]:
         axis, sizes = self._axis(node, 2), values(node.input(1))
@@ -275,11 +286,15 @@ class SplitV(Division):
 @register
 class Unpack(Division):
     name = "UNPACK"
-    defaults = {"axis": 0}
+    axis: int = 0
+    num: int = 1
     arity = (1, 1)
 
+    def result_types(self, node: Node) -> Sequence[ResultType]:
+        return [*super().result_types(node)] * min(self.num, checks.MANY)
+
     def cuts(self, node: Node) -> tuple[int, list[int]]:
-        return axis_of(node.attributes["axis"], node.input(0).rank), [1] * len(node.outputs)
+        return axis_of(self.axis, node.input(0).rank), [1] * len(node.outputs)
 
     def shapes(self, node: Node) -> Sequence[Shape | None]:
         count = len(super().shapes(node))
@@ -329,6 +344,7 @@ class BroadcastTo(Move, Selection):
 @register
 class Fill(BroadcastTo):
     name = "FILL"
+    typed_like = 1
     source = 1
     sources = (1,)
     parameters = (0,)
@@ -341,32 +357,32 @@ class Fill(BroadcastTo):
 @register
 class SpaceToDepth(Move, Selection):
     name = "SPACE_TO_DEPTH"
-    defaults = {"block_size": 2}
+    block_size: int = 2
     arity = (1, 1)
 
     def shapes(self, node: Node) -> Sequence[Shape | None]:
-        x, [block] = checks.ranked(node.input(0), 4), checks.positive(node, "block_size")
+        x, [block] = checks.ranked(node.input(0), 4), checks.positive(block_size=self.block_size)
         batch, height, width, depth = x.shape
         require(height % block == width % block == 0, f"blocks of {block} do not divide {x}")
         return [(batch, height // block, width // block, depth * block * block)]
 
     def views(self, node: Node, x: np.ndarray) -> Sequence[np.ndarray]:
-        (batch, height, width, _), block = node.output.shape, node.attributes["block_size"]
+        (batch, height, width, _), block = node.output.shape, self.block_size
         return [x.reshape(batch, height, block, width, block, x.shape[3]).swapaxes(2, 3) if x.size else x]
 
 
 @register
 class DepthToSpace(Move, Selection):
     name = "DEPTH_TO_SPACE"
-    defaults = {"block_size": 2}
+    block_size: int = 2
     arity = (1, 1)
 
     def shapes(self, node: Node) -> Sequence[Shape | None]:
-        x, [block] = checks.ranked(node.input(0), 4), checks.positive(node, "block_size")
+        x, [block] = checks.ranked(node.input(0), 4), checks.positive(block_size=self.block_size)
         batch, height, width, depth = x.shape
         require(depth % (block * block) == 0, f"blocks of {block} by {block} do not divide the depth of {x}")
         return [(batch, height * block, width * block, depth // (block * block))]
 
     def views(self, node: Node, x: np.ndarray) -> Sequence[np.ndarray]:
-        block = node.attributes["block_size"]
+        block = self.block_size
         return [x.reshape(*x.shape[:3], block, block, node.output.shape[3]).swapaxes(2, 3) if x.size else x]

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from atoll.graph import Node, Shape
 from atoll.operators import arithmetic, checks
-from atoll.operators.definition import Operator, require
+from atoll.operators.definition import Operator, ResultType, require
 from atoll.operators.registry import register
 
 
@@ -27,13 +26,17 @@ class ShapeOnly(Operator):
     def fold(self, node: Node) -> Sequence[np.ndarray] | None:
         return [self.value(node)]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return [self.value(node)]
 
 
 @register
 class ShapeOf(ShapeOnly):
     name = "SHAPE"
+    out_type: np.dtype = np.dtype(np.int32)
+
+    def result_types(self, node: Node) -> Sequence[ResultType]:
+        return [ResultType(self.out_type)]
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
         checks.typed(node.output, "int32", "int64")
@@ -46,6 +49,7 @@ class ShapeOf(ShapeOnly):
 @register
 class Rank(ShapeOnly):
     name = "RANK"
+    gives = ("int32",)
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
         checks.typed(node.output, "int32", "int64")
@@ -81,7 +85,7 @@ class BroadcastArgs(Operator):
         checks.broadcast(*(tuple(shape or ()) for shape in shapes))
         return [(max(tensor.size for tensor in node.operands),)]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return [np.array(checks.broadcast(*(tuple(shape.tolist()) for shape in inputs)), node.output.dtype)]
 
 
@@ -108,7 +112,7 @@ class Range(Operator):
         require(math.isfinite(count), refusal)
         return [(math.ceil(count),)]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         start, _, delta = (value.ravel() for value in inputs)
         return [start + np.arange(node.output.size).astype(start.dtype) * delta]
 
@@ -132,5 +136,5 @@ class Bitcast(Operator):
         )
         return [x.shape[:-1]]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return [inputs[0].ravel().view(node.output.dtype).reshape(node.output.shape)]

@@ -18,6 +18,7 @@ class Rfft2D(Operator):
     """The last two axes are cut or padded with zeros to the given lengths."""
 
     name = "RFFT2D"
+    gives = ("complex64",)
     kinds = (checks.FLOAT,)
     arity = (2, 2)
     results = 1
@@ -31,7 +32,7 @@ class Rfft2D(Operator):
         require(min(lengths) > 0, f"the lengths {lengths} must be positive")
         return [(*x.shape[:-2], lengths[0], lengths[1] // 2 + 1)]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         height, width = checks.values(node.input(1))
         x = inputs[0][..., :height, :width].astype(np.float64)
         if x.size == 0:
@@ -43,6 +44,7 @@ class Rfft2D(Operator):
 
 class ComplexPart(Operator):
     kinds = checks.COMPLEX
+    gives = ("float32",)
     arity = (1, 1)
     results = 1
     part: ClassVar[Any]
@@ -52,7 +54,7 @@ class ComplexPart(Operator):
         checks.typed(node.output, np.finfo(x.dtype).dtype.name)
         return [x.shape]
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return [type(self).part(inputs[0])]
 
 

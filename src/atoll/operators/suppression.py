@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -96,6 +96,7 @@ class NonMaxSuppression(Operator):
     """The numbers of the boxes that are kept, padded with zeros, and how many there are."""
 
     name = "NON_MAX_SUPPRESSION_V4"
+    gives: ClassVar[tuple[str | None, ...]] = ("int32", "int32")
     kinds = checks.REALS
     arity = (5, 5)
     results = 2
@@ -117,7 +118,7 @@ class NonMaxSuppression(Operator):
     def work(self, node: Node) -> int:
         return node.input(1).size * min(node.input(1).size, node.output.size)
 
-    def evaluate(self, node: Node, *inputs: Any) -> Sequence[np.ndarray]:
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         boxes, scores, _, *settings = (
             dequantize(array, tensor).astype(np.float32)
             for array, tensor in zip(inputs, node.operands, strict=True)
@@ -146,6 +147,7 @@ class SoftNonMaxSuppression(NonMaxSuppression):
     """As V4, with the scores too, which a positive sigma lowers by each overlap."""
 
     name = "NON_MAX_SUPPRESSION_V5"
+    gives = ("int32", "float32", "int32")
     arity = (6, 6)
     results = 3
 

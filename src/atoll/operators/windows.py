@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -12,27 +11,62 @@ from numpy.lib.stride_tricks import sliding_window_view
 from atoll.graph import Node, Shape, Tensor
 from atoll.graph.limits import MAX_PADDED
 from atoll.operators import checks
-from atoll.operators.definition import require
+from atoll.operators.attributes import Padding
+from atoll.operators.definition import Activated, require
 from atoll.operators.geometry import Axis
 
 
-def place(node: Node, shape: Shape, taps: Sequence[int]) -> tuple[Axis, ...]:
-    """A window of `taps` on the spatial axes of `shape`, by the node's strides, dilations and padding."""
-    letters = "dhw"[-len(taps) :]
-    strides = checks.positive(node, *(f"stride_{letter}" for letter in letters))
-    dilations = [node.attributes.get(f"dilation_{letter}_factor", 1) for letter in letters]
+class Windowed(Activated):
+    """An operator that slides a window over the spatial axes of a channels-last tensor."""
+
+    padding: Padding = "SAME"
+    stride_h: int = 1
+    stride_w: int = 1
+
+    def axes(self, node: Node) -> tuple[Axis, ...]:
+        raise NotImplementedError
+
+    def strides(self) -> list[int]:
+        return checks.positive(stride_h=self.stride_h, stride_w=self.stride_w)
+
+    def dilations(self) -> list[int]:
+        return [1, 1]
+
+
+class Dilated(Windowed):
+    dilation_h_factor: int = 1
+    dilation_w_factor: int = 1
+
+    def dilations(self) -> list[int]:
+        return [self.dilation_h_factor, self.dilation_w_factor]
+
+
+class Volumetric(Dilated):
+    stride_d: int = 1
+    dilation_d_factor: int = 1
+
+    def strides(self) -> list[int]:
+        return checks.positive(stride_d=self.stride_d) + super().strides()
+
+    def dilations(self) -> list[int]:
+        return [self.dilation_d_factor, *super().dilations()]
+
+
+def place(
+    window: Windowed, shape: Shape, taps: Sequence[int], explicit: Sequence[Sequence[int]] | None = None
+) -> tuple[Axis, ...]:
+    """A window of `taps` on the spatial axes of `shape`. Explicit margins take the place of its padding."""
+    strides, dilations, same = window.strides(), window.dilations(), window.padding == "SAME"
     require(
         min(*taps, *dilations) > 0, f"the window {list(taps)} and its dilation {dilations} must be positive"
     )
-    same = checks.one_of(node, "padding", ("SAME", "VALID")) == "SAME"
-    explicit = node.attributes.get("explicit_padding")
-    margins = np.asarray([(0, 0)] * len(taps) if explicit is None else explicit)
-    fits = margins.shape == (len(taps), 2) and margins.dtype.kind in "iu" and margins.min() >= 0
+    margins = [(0, 0)] * len(taps) if explicit is None else explicit
+    fits = len(margins) == len(taps) and all(len(pair) == 2 and min(pair) >= 0 for pair in margins)
     require(fits, "explicit_padding must be a pair of counts for each spatial axis")
 
     axes = []
     for size, count, stride, dilation, (before, after) in zip(
-        shape[1:-1], taps, strides, dilations, margins.tolist(), strict=True
+        shape[1:-1], taps, strides, dilations, margins, strict=True
     ):
         axis = Axis(size, -(-size // stride), count, stride, dilation)
         if same and explicit is None:
@@ -53,7 +87,7 @@ def result_shape(x: Tensor, axes: Sequence[Axis], channels: int) -> Shape:
     return (x.shape[0], *(axis.outputs for axis in axes), channels)
 
 
-def windows(x: np.ndarray, axes: Sequence[Axis], fill: Any = 0) -> np.ndarray:
+def windows(x: np.ndarray, axes: Sequence[Axis], fill: float = 0) -> np.ndarray:
     """A view [batch, *outputs, channel, *taps] of a padded copy of `x`."""
     margins = [(0, 0), *((axis.before, axis.after) for axis in axes), (0, 0)]
     if any(map(any, margins)):

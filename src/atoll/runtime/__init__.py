@@ -1,0 +1,1 @@
+"""Nets, streams, requests and the one scheduler."""

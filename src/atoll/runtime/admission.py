@@ -4,61 +4,42 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
-from atoll.devices.protocol import NEVER
-from atoll.errors import DeadlineError, InputError
-from atoll.runtime.request import nanoseconds
-
-
-class Schedule:
-    """What a net has declared of its runs, in nanoseconds."""
-
-    frame = 0  # Zero if it is not periodic.
-    longest = 0
-    tolerance = 0
-
-    def updated(self, fps: float | None, longest: float | None, tolerance: float | None) -> Schedule:
-        new = Schedule()
-        new.frame, new.longest, new.tolerance = self.frame, self.longest, self.tolerance
-        if fps is not None:
-            if not 0 <= fps <= 1e9:
-                raise InputError(f"fps must be a number of frames a second, or 0 for none, not {fps!r}")
-            new.frame = int(1e9 / fps) if fps else 0
-        if longest is not None:
-            new.longest = nanoseconds("longest", longest)
-        if tolerance is not None:
-            new.tolerance = nanoseconds("tolerance", tolerance)
-        if new.frame and not 0 < new.longest <= new.frame - new.tolerance:
-            raise InputError(
-                f"longest ({new.longest / 1e9:g} s) must be above 0, and with the tolerance "
-                f"({new.tolerance / 1e9:g} s) must fit in one frame ({new.frame / 1e9:g} s)"
-            )
-        return new
+from atoll.devices.protocol import NEVER, Rhythm
+from atoll.errors import DeadlineError
 
 
 class Bookings:
     """The time that one unit has promised."""
 
-    def __init__(self) -> None:
-        self.until = 0
-        self.arrivals: WeakKeyDictionary[Schedule, int] = WeakKeyDictionary()
+    def __init__(self, pauses: bool) -> None:
+        self._pauses = pauses  # Whether a frame can put less urgent work aside.
+        self._until = 0
+        self._frames: WeakKeyDictionary[Rhythm, tuple[int, int]] = WeakKeyDictionary()  # Arrival and level.
 
-    def admit(self, schedule: Schedule | None, work: int, backlog: int, now: int) -> None:
+    def admit(self, rhythm: Rhythm | None, level: int, work: int, backlog: int, now: int) -> None:
         """Book a run that arrives `now` behind `backlog`, or refuse it. `work` is its estimate."""
-        if schedule and schedule.frame:
-            self.arrivals[schedule] = now
-        due = NEVER
-        for other, arrival in self.arrivals.items():
+        if rhythm and rhythm.frame:
+            self._frames[rhythm] = now, level
+        due, yields = NEVER, False
+        for other, (arrival, its_level) in self._frames.items():
             latest_start = arrival + other.frame + other.tolerance
             # A net that has let two more frames go by has stopped.
-            if other is not schedule and latest_start + 2 * other.frame >= now:
+            if other is rhythm or other.withdrawn or latest_start + 2 * other.frame < now:
+                continue
+            if self._pauses and its_level < level:
+                yields = True
+            else:
                 due = min(due, latest_start)
-        declared = schedule.longest if schedule else 0
+        declared = rhythm.longest if rhythm else 0
         # With nobody to protect, earlier bookings are forgotten, or runs that end early would pile them up.
-        end = max(self.until if due != NEVER else 0, now + backlog) + (declared or work)
+        end = max(self._until if due != NEVER else 0, now + backlog) + (declared or work)
         if end >= due:
+            remedy = (
+                ", or give it a lower priority than the frame's, so that it is paused instead" * self._pauses
+            )
             raise DeadlineError(
                 f"the request was refused: it would end in {(end - now) / 1e6:.3g} ms, and another net's "
-                f"frame must start in {(due - now) / 1e6:.3g} ms; try again after that frame"
+                f"frame must start in {(due - now) / 1e6:.3g} ms; try again after that frame{remedy}"
             )
-        if declared:
-            self.until = end
+        if declared and (due != NEVER or not yields):
+            self._until = end

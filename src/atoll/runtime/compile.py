@@ -3,48 +3,44 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable, Mapping, Sequence
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, Union
 
-from atoll.compiler.candidates import as_list
-from atoll.compiler.compilation import Compilation
-from atoll.compiler.source import Source
-from atoll.devices.protocol import Device
-from atoll.devices.registry import kind_of
-from atoll.errors import InputError
-from atoll.runtime import logs
+from atoll.compiler.options import checked, with_saved
+from atoll.devices.protocol import Options
 from atoll.runtime.net import Net
+from atoll.runtime.request import Priority
+from atoll.store.held import Origin
+from atoll.store.source import Source
 
 if TYPE_CHECKING:
     from atoll.graph import Graph
+    from atoll.store.signing import Key
 
-    Path = str | os.PathLike[str]
-    Model = Path | bytes | BinaryIO | Graph | Source
+AnyModel = Union[Origin, Source, "Graph"]
 
 
 def compile(
-    source: Model,
+    source: AnyModel,
     *,
-    devices: Sequence[str | Device] | None = None,
+    devices: Sequence[object] | None = None,
     preference: str = "latency",
     threads: int | None = None,
     target: str | None = None,
     input_shapes: Sequence[Sequence[int] | None] | Mapping[str, Sequence[int]] | None = None,
     outputs: Iterable[str | int] | None = None,
     signature: str | None = None,
-    cache: bool | Path | BinaryIO = True,
+    cache: bool | str | os.PathLike[str] | BinaryIO = True,
     cache_token: str | bytes | None = None,
-    public_key: bytes | Path | None = None,
-    fallback: Model | None = None,
-    priority: str = "medium",
+    public_key: Key | None = None,
+    fallback: AnyModel | None = None,
+    priority: Priority = "medium",
     timeout: float | None = None,
     fuse: bool = True,
     reuse_buffers: bool = True,
-    loop_timeout: float | None = 2.0,
+    loop_timeout: float | None = None,
     verbosity: int | None = None,
-    **net_settings: Any,
+    **limits: int,
 ) -> Net:
     """Make a model ready to run.
 
@@ -65,40 +61,44 @@ def compile(
         timeout: The most seconds that compiling may take.
         fuse: Whether operators may share a kernel. Integer results are the same either way.
         reuse_buffers: Whether tensors may share memory. Results are the same either way.
-        loop_timeout: The most seconds that one WHILE loop may take.
+        loop_timeout: The most seconds that one WHILE loop may take. By default only a run's timeout ends one.
         verbosity: As `set_verbosity`, for this net alone.
-        net_settings: The other keywords of `Net`, such as `max_idle_workspaces`.
+        limits: The other keywords of `Net`, such as `max_idle_workspaces`.
     """
-    if verbosity is not None and (not isinstance(verbosity, int) or verbosity < 0):
-        raise InputError(f"verbosity must be a whole number from 0 up, not {verbosity!r}")
-    listed = None if devices is None else as_list(devices)
-    if public_key is None and listed and (manager := sys.modules.get("atoll.devices.manager")):
-        public_key = manager.public_key_of(listed)
-    settings: dict[str, Any] = {
-        "preference": preference,
-        "threads": threads,
-        "target": target,
-        "input_shapes": input_shapes,
-        "outputs": outputs,
-        "signature": signature,
-        "public_key": public_key,
-        "fallback": fallback,
-        "timeout": timeout,
-        "fuse": fuse,
-        "reuse_buffers": reuse_buffers,
-        "loop_timeout": loop_timeout,
-        "verbosity": logs.verbosity() if verbosity is None else verbosity,
-    }
-    if listed and any(kind_of(str(device)) == "service" for device in listed):
-        compilation = _on_service(Source.of(source, cache, cache_token), listed, settings)
-    else:
-        compilation = Compilation(source, devices=listed, cache=cache, cache_token=cache_token, **settings)
-    return Net(compilation, priority=priority, verbosity=verbosity, **net_settings)
+    options = checked(
+        devices=devices,
+        preference=preference,
+        threads=threads,
+        target=target,
+        input_shapes=input_shapes,
+        outputs=outputs,
+        signature=signature,
+        timeout=timeout,
+        fuse=fuse,
+        reuse_buffers=reuse_buffers,
+        loop_timeout=loop_timeout,
+        verbosity=verbosity,
+    )
+    source, options = opened(source, options, cache, cache_token, public_key, fallback)
+    return Net(source, options, None, priority=priority, **limits)
 
 
-def _on_service(source: Source, devices: list[Any], settings: dict[str, Any]) -> Compilation:
-    """A stand-in whose one step runs in `atoll serve`. It lies above this layer, so it is found by name."""
-    if len(devices) > 1:
-        raise InputError("the service chooses the devices, so list no other beside it")
-    endpoint = str(devices[0]).partition(":")[2] or None
-    return import_module("atoll.service.client").RemoteCompilation(source, endpoint, **settings)
+def opened(
+    model: AnyModel,
+    options: Options,
+    cache: object = True,
+    cache_token: str | bytes | None = None,
+    public_key: Key | None = None,
+    fallback: AnyModel | None = None,
+) -> tuple[Source, Options]:
+    """The model with its twin, and the options with all that a package adds to them."""
+    if public_key is None:  # An open device may insist on a key.
+        keys = (getattr(device, "public_key", None) for device in options.devices or ())
+        public_key = next(filter(None, keys), None)
+    if not isinstance(model, Source):
+        model = Source(model, cache, cache_token, public_key)
+    elif public_key is not None:
+        model = model.verified(public_key)
+    if fallback is not None:
+        model = model.with_twin(fallback if isinstance(fallback, Source) else Source(fallback, model.cache))
+    return model, with_saved(options, model.choices)._replace(signer=model.signer)

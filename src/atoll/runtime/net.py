@@ -2,198 +2,173 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Hashable, Sequence
+import os
+import time
+from _thread import allocate_lock, get_ident
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from atoll.devices.protocol import Runner
-from atoll.errors import InputError
-from atoll.runtime import logs, ports
-from atoll.runtime.core import Core, Out
-from atoll.runtime.plan import Plan
-from atoll.runtime.ports import Port
-from atoll.runtime.request import Priority, Request, Times, nanoseconds, priority_level
+from atoll import logs
+from atoll.compiler import load_plan
+from atoll.compiler.options import Deadline, checked, shapes_of
+from atoll.compiler.ports import Port, Shape
+from atoll.devices.protocol import Control, Device, Options, Rhythm
+from atoll.errors import DeviceError, InputError
+from atoll.runtime import arrays
+from atoll.runtime.arrays import CLOSED, Array, Inputs, Out, OutArgument, whole_number
+from atoll.runtime.instance import Instance
+from atoll.runtime.request import Line, Priority, Request, Times, declared, nanoseconds, priority_level
 from atoll.runtime.scheduler import SCHEDULER
-from atoll.runtime.stages import LOW, HostStage, Inputs
+from atoll.runtime.seat import Seat, Seated
+from atoll.runtime.stages import LOW
+from atoll.store.source import Source
+from atoll.system.forks import survive_fork
+from atoll.system.processor import targets_here
 
 if TYPE_CHECKING:
-    from atoll.compiler.compilation import Compilation
-    from atoll.compiler.executable import Executable
-    from atoll.compiler.weights import WeightStore
+    from concurrent.futures import Future
+
     from atoll.runtime.profile import Profile
+    from atoll.runtime.queue import Queue
     from atoll.runtime.stream import Stream
-    from atoll.runtime.submission import Queue, Ticket
+    from atoll.runtime.ticket import Ticket
+    from atoll.runtime.weights import WeightStore
+    from atoll.store.signing import Key
 
-_NO_SHORTCUT: tuple[deque[Runner], HostStage] = deque(maxlen=0), HostStage(0, 0)
+WARNING_INTERVAL = 60.0  # A device that keeps failing and healing is not worth a warning each time.
+
+Result = TypeVar("Result")
+Work = Callable[[Instance, Inputs, Out, Request], Result]
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"{name} must be a whole number from {least} up, not {value!r}")
-    return int(value)
-
-
-class Net:
+class Net(Seated):
     """A model that is ready to run, from any number of threads. `atoll.compile` makes it."""
+
+    _fallen = False
+    _rhythm: Rhythm | None = None
 
     def __init__(
         self,
-        compilation: Compilation,
-        executable: Executable | None = None,
+        source: Source,
+        options: Options,
+        control: Control | None = None,
         *,
         priority: Priority = "medium",
-        verbosity: int | None = None,
         max_idle_workspaces: int = 16,
         max_shapes: int = 8,
         max_queued: int = 64,
     ) -> None:
-        self._settings: dict[str, Any] = {
-            "priority": priority_level(priority),
-            "verbosity": verbosity,
-            "max_idle_workspaces": whole_number("max_idle_workspaces", max_idle_workspaces, 0),
-            "max_shapes": whole_number("max_shapes", max_shapes, 1),
-            "max_queued": whole_number("max_queued", max_queued, 1),
-        }
-        logs.show(compilation.options.verbosity)
-        executable = executable or compilation.executable()
-        self._core = core = Core(
-            compilation, executable, self._settings["priority"], int(max_idle_workspaces), int(max_shapes)
-        )
-        self.inputs: tuple[Port, ...] = core.inputs
-        self.outputs: tuple[Port, ...] = core.outputs
-        self.plan = Plan.of(executable)
-        self.from_cache = executable.from_cache
-        self._shortcut = _NO_SHORTCUT  # The last engine's idle workspaces, which check their own arguments.
-        self._low = core.level >= LOW
-        self._stream = self.stream() if executable.states else None
+        self._level = priority_level(priority)
+        self._max_idle = whole_number("max_idle_workspaces", max_idle_workspaces, 0)
+        self._max_shapes = whole_number("max_shapes", max_shapes, 1)
+        self._max_queued = whole_number("max_queued", max_queued, 1)
+        self._options = options
+        self._source: Source | None = source
+        logs.show(options.verbosity)
+        first = self._load(source, options, control or Deadline(options.timeout))
+        self._first: Instance | None = first
+        self._others: dict[tuple[Shape, ...], Instance] = {}  # Replaced whole, so that readers need no lock.
+        self.inputs, self.outputs = first.inputs, first.outputs
+        self.plan, self.from_cache = first.plan.outline(), first.plan.from_cache
+        self._warned_at: float | None = None
         self._queues: dict[None, Queue] = {}  # Made on first use, by whichever thread comes first.
-        if self._stream and type(self).run is Net.run:
-            self.run = self._stream.run  # type: ignore[method-assign]
+        self._seats: WeakValueDictionary[int, Seat] = WeakValueDictionary()
+        self._seat = self._new_seat()
+        self.forget_threads()
+        survive_fork(self)
 
-    def run(
-        self, *inputs: Any, out: Any = None, priority: Priority | None = None, timeout: float | None = None
-    ) -> list[np.ndarray]:
-        """Run on arrays in order, or one dict by name, and give the outputs in the model's order.
-
-        `out` is a list with, for each output, an array to fill or None. `timeout` is in seconds.
-        """
-        idle, stage = self._shortcut
-        request = None
-        if idle and (out is None or ports.apart(inputs, out)):
-            try:
-                runner = idle.pop()
-            except IndexError:
-                pass  # Another thread took the last.
-            else:
-                try:
-                    if stage.brief and timeout is None and priority is None and not self._low:
-                        results = runner(inputs, out, None)
-                    else:
-                        request = self._core.request(priority, timeout)
-                        request.adopt()
-                        results = stage.run(runner, inputs, out, request)
-                        if results is not None:
-                            request.commit()
-                finally:
-                    idle.append(runner)
-                if results is not None:
-                    return results
-                if request is None and len(inputs) == 1 and type(inputs[0]) is dict:
-                    return self.run(*ports.checked(self.inputs, inputs), out=out)
-        core = self._core
-        return self._serve(*core.check(inputs, out), request or core.request(priority, timeout))
-
-    def _serve(self, inputs: Inputs, out: Out, request: Request) -> list[np.ndarray]:
-        if self._stream:
-            return self._stream.serve(inputs, out, request)
-        core = self._core
-        results = core.run(inputs, out, request)
-        engine = core.known(inputs)
-        self._shortcut = (engine.idle, engine.whole) if engine and core.is_plain(engine) else _NO_SHORTCUT
-        request.commit()
-        return results
+    def forget_threads(self) -> None:
+        self._compiling = Line()
+        self._latest: dict[int, Request] = {}  # Of each thread.
 
     def run_timed(
-        self, *inputs: Any, out: Any = None, priority: Priority | None = None, timeout: float | None = None
+        self,
+        *inputs: object,
+        out: OutArgument = None,
+        priority: Priority | None = None,
+        timeout: float | None = None,
     ) -> tuple[list[np.ndarray], Times]:
         """As `run`, and also give the time that the request spent queued and on its devices."""
-        request = self._core.request(priority, timeout)
-        return self._serve(*self._core.check(inputs, out), request), request.times()
+        request = self._request(priority, timeout)
+        return self._serve(self._seat, *self._check(inputs, out), request), request.times()
 
     def submit(
         self,
-        *inputs: Any,
-        out: Any = None,
+        *inputs: object,
+        out: OutArgument = None,
         priority: Priority | None = None,
         timeout: float | None = None,
-        after: Any = None,
+        after: Future | Iterable[Future] | None = None,
         timeout_after: float | None = None,
         replace: Hashable = False,
         block: bool = True,
+        copy: bool = True,
     ) -> Ticket:
         """As `run`, but give a future at once. It can be awaited, and cancelled even while it runs.
 
         The request starts when the futures in `after` have succeeded, from when `timeout_after` counts.
         With `replace`, it cancels the request of the same key that is still waiting. While the queue is full,
-        this waits, or raises if not `block`.
-        Inputs are copied, unless they come from `allocate` or there is an `after` that may yet fill them.
+        this waits, or raises if not `block`. Inputs are copied, unless `copy` is false or a request
+        that this one comes after is to fill them.
         """
-        from atoll.runtime.submission import Queue, Ticket, futures_of, held
+        from atoll.runtime.queue import Queue
+        from atoll.runtime.ticket import Ticket, futures_of, held
 
-        core = self._core
-        core.opened()
-        request = core.request(priority, timeout)
-        request.narrow = core.options.preference == "throughput"
-        after = futures_of(after)
-        given = ports.ordered(self.inputs, inputs)
-        arrays, out = core.check(given, out)
-        queue = self._queues.get(None)
-        if queue is None:
-            stateful = self._stream is not None
-            queue = Queue(self._settings["max_queued"], partial(_slots, core, stateful), stateful)
-            queue = self._queues.setdefault(None, queue)
-        arrays = held(given, arrays, bool(after))
-        book = None if self._stream else partial(core.book, arrays)
-        ticket = Ticket(request, partial(self._perform, arrays, out), book, out is not None)
-        if timeout_after is not None:
-            ticket.allowance = nanoseconds("timeout_after", timeout_after)
-        return queue.add(ticket, after, replace, block)
+        first, request, futures = self._opened(), self._request(priority, timeout), futures_of(after)
+        request.narrow = self._options.preference == "throughput"
+        allowance = None if timeout_after is None else nanoseconds("timeout_after", timeout_after)
+        given = arrays.ordered(self.inputs, inputs)
+        checked_inputs, places = self._check(given, out)
+        kept, stateful = held(given, checked_inputs, futures, copy), bool(first.plan.states)
+        queue = self._queues.get(None) or self._queues.setdefault(
+            None, Queue(self._max_queued, partial(_slots, first, request.narrow), stateful)
+        )
+        ticket = Ticket(request, partial(self._perform, kept, places), places)
+        if not stateful and (instance := self._known(kept)):
+            ticket.book, ticket.books_at_once = instance.book, bool(instance.accelerated or self._rhythm)
+        if allowance is not None:
+            ticket.allowance = allowance
+        return queue.add(ticket, futures, replace, block)
 
     def _perform(self, inputs: Inputs, out: Out, request: Request) -> list[np.ndarray]:
-        return self._serve(self._core.check(inputs, None)[0], out, request)
+        return self._serve(self._seat, self._check(inputs, None)[0], out, request)
 
     def stream(self, reserve: int = 50) -> Stream:
         """A stream with fresh state. It reserves room for this many steps of a sequence of unknown length."""
         from atoll.runtime.stream import Stream
 
-        return Stream(self._core, whole_number("reserve", reserve, 0))
+        return Stream(self, self._new_seat(), whole_number("reserve", reserve, 0))
 
-    def reset(self) -> None:
-        """Put the state that `run` carries back to the model's initial state."""
-        if self._stream:
-            self._stream.reset()
-
-    def allocate(self, name: str | Port, shape: Sequence[int] | None = None) -> np.ndarray:
-        """A zeroed array for an input or output, aligned and padded as its devices prefer."""
+    def allocate(
+        self, name: str | Port, shape: Sequence[int] | None = None, *, device: str | None = None
+    ) -> Array:
+        """Zeros for an input or output, aligned and padded as its devices prefer, or on a device."""
         both = (*self.inputs, *self.outputs)
-        port = name if isinstance(name, Port) else both[ports.find(both, name, "input or output")]
+        port = name if isinstance(name, Port) else both[arrays.find(both, name, "input or output")]
         if shape is None and port.dynamic:
             raise InputError(f"the size of {port.name!r} depends on the data; pass shape= with room enough")
         sizes = port.shape if shape is None else tuple(whole_number("a size", size, 0) for size in shape)
-        return ports.allocate(sizes, port.dtype, port.alignment, port.padding)
+        if device is None:
+            return arrays.allocate(sizes, port.dtype, port.alignment, port.padding)
+        for step, program in zip(self.plan, self._opened().programs, strict=True):
+            if device in (step.device, step.candidate):
+                buffer = program.allocate(sizes, port.dtype)
+                return self.allocate(port, sizes) if buffer is None else buffer
+        raise InputError(f"no step of this net runs on {device!r}; `net.plan` shows where they run")
 
-    def profile(self, *inputs: Any, runs: int = 10) -> Profile:
+    def profile(self, *inputs: object, runs: int = 10) -> Profile:
         """Executions and time for each node, over several runs on these inputs, or on zeros."""
         from atoll.runtime.profile import measure
 
-        core = self._core
-        arrays, _ = core.check(inputs or [port.quantize(np.zeros(port.shape)) for port in self.inputs], None)
-        return core.serve(
-            partial(measure, whole_number("runs", runs, 1)), arrays, None, core.request(None, None)
-        )
+        given, _ = self._check(inputs or [port.quantize(np.zeros(port.shape)) for port in self.inputs], None)
+        request = self._request(None, None)
+        with (presence := allocate_lock()):
+            request.adopt(presence)
+            return self._answer(partial(measure, whole_number("runs", runs, 1)), given, None, request)[1]
 
     def set_timing(
         self, fps: float | None = None, longest: float | None = None, tolerance: float | None = None
@@ -202,46 +177,70 @@ class Net:
 
         What is None keeps its value. With `fps=0` no time is kept free for this net.
         """
-        from atoll.runtime.admission import Schedule
-
-        core = self._core
-        schedule = (core.schedule or Schedule()).updated(fps, longest, tolerance)
-        core.schedule = schedule if schedule.longest else None
-        self._shortcut = _NO_SHORTCUT
-        for stream in list(core.streams):
-            stream.close()
+        new = declared(old := self._rhythm, fps, longest, tolerance)
+        self._rhythm = new if new.longest else None
+        if old:
+            old.withdraw()
+        for seat in self._all_seats():
+            with seat.lock:
+                seat.quick = None
 
     @property
     def on_fallback(self) -> bool:
         """Whether the last request went to the fallback, and not to the devices of `plan`."""
-        return self._core.fallen
+        return self._fallen
 
     @property
-    def compilation(self) -> Compilation:
-        """The source and the settings that the net was compiled from."""
-        return self._core.compilation
+    def workspace_bytes(self) -> int:
+        """The memory that each run at a time takes, at the shapes that the net was compiled with."""
+        return self._opened().workspace_bytes
 
     @property
     def weights(self) -> WeightStore:
         """The packed weights, by name and layout."""
-        from atoll.compiler.weights import WeightStore
+        from atoll.runtime.weights import WeightStore
 
-        return WeightStore(self._core.opened().executable)
+        return WeightStore(self._opened().plan)
 
-    def save(self, path: Any, private_key: Any = None, *, targets: Sequence[str] | None = None) -> None:
+    def save(
+        self,
+        path: str | os.PathLike[str] | BinaryIO,
+        private_key: Key | None = None,
+        *,
+        targets: Sequence[str] | None = None,
+    ) -> None:
         """Write a package to a path or an open file, signed if there is a key."""
-        self._core.opened()
-        self._core.compilation.save(path, private_key, targets=targets)
+        from atoll.compiler.saving import save_package
+
+        save_package(self._model(), self._options, path, private_key, targets)
 
     def close(self) -> None:
-        """Cancel the net's futures, and release its devices, code and mappings.
+        """Cancel the net's futures, and release its devices, code, mappings and real-time claim.
 
-        A `run` on another thread is stopped, or if it needs only the processor may be left to finish.
+        A `run` on another thread is stopped, or if it is brief may be left to finish.
         """
-        for queue in list(self._queues.values()):
-            queue.close()
-        self._core.close()
-        self._shortcut = _NO_SHORTCUT
+        first, self._first, self._source = self._first, None, None
+        if self._rhythm:
+            self._rhythm.withdraw()
+        while self._queues:
+            self._queues.popitem()[1].close()
+        here = get_ident()
+        while running := [
+            r for r in self._latest.copy().values() if r.presence.locked() and r.thread != here
+        ]:
+            for request in running:
+                request.stop(InputError, CLOSED)
+            time.sleep(0.001)
+        for seat in self._all_seats():
+            seat.release()
+            seat.initial = [(name, value.copy()) for name, value in seat.initial]  # They lay in a mapping.
+        others, self._others = self._others, {}
+        for instance in filter(None, (first, *others.values())):
+            instance.close()
+
+    def __del__(self) -> None:
+        if self._rhythm:  # A future may keep it for longer than the net lives.
+            self._rhythm.withdraw()
 
     def __enter__(self) -> Net:
         return self
@@ -249,31 +248,199 @@ class Net:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        core = self._core
-        core.opened()
-        return core.compilation, self._settings, core.schedule, self._stream and self._stream.state
-
-    def __setstate__(self, saved: tuple[Any, ...]) -> None:
-        compilation, settings, schedule, state = saved
-        Net.__init__(self, compilation, **settings)
-        self._core.schedule = schedule
-        if self._stream:
-            self._stream.state = state
+    def __reduce__(self) -> tuple[object, ...]:
+        options = self._options
+        devices = options.devices and [
+            each if isinstance(each, Device) else str(each) for each in options.devices
+        ]
+        limits = self._level, self._max_idle, self._max_shapes, self._max_queued
+        timing = self._rhythm and (self._rhythm.frame, self._rhythm.longest, self._rhythm.tolerance)
+        with self._seat.lock:
+            state = timing, list(self._seat.initial), [value.copy() for value in self._seat.sides[0]]
+        choices = options._asdict() | {"devices": devices}
+        return _unpickled, (
+            type(self),
+            self._model(),
+            choices,
+            options.target in targets_here(),
+            limits,
+            *state,
+        )
 
     def __repr__(self) -> str:
         devices = ", ".join(dict.fromkeys(step.device for step in self.plan))
-        where = f"on {devices}" if self._core.first else "closed"
-        return f"<Net of {ports.names(self.inputs)} to {ports.names(self.outputs)}, {where}>"
+        where = f"on {devices}" if self._first else "closed"
+        return f"<Net of {arrays.names(self.inputs)} to {arrays.names(self.outputs)}, {where}>"
+
+    # The way of one request.
+
+    def _check(self, given: Sequence[object], out: OutArgument) -> tuple[Sequence[Array], Out]:
+        ports: Sequence = self.inputs
+        if len(given) != len(ports) or not all(map(arrays.usable, given, ports)):
+            self._opened()
+            given = arrays.checked(ports, given)
+        return given, None if out is None else arrays.check_out(self.outputs, out)  # type: ignore[return-value]
+
+    def _request(self, priority: Priority | None, timeout: float | None) -> Request:
+        request = Request(self._level if priority is None else priority_level(priority), timeout)
+        if self._rhythm:
+            request.rhythm = self._rhythm
+        return request
+
+    def _serve(self, seat: Seat, inputs: Inputs, out: Out, request: Request) -> list[np.ndarray]:
+        with (presence := allocate_lock()):
+            request.adopt(presence)
+            if seat is self._seat and not seat.initial:  # With no state, its runs need not take turns.
+                instance, results = self._answer(Instance.run_pooled, inputs, out, request)
+                request.commit()
+                if self._max_idle and not seat.lock.locked() and self._is_quick(instance):
+                    with seat.lock:
+                        self._offer_fast_path(seat, instance)
+                return results
+            self._latest[request.thread] = request
+            seat.line.wait(presence, request)
+            with seat.lock:
+                instance, results = self._answer(seat.run, inputs, out, request)
+                self._offer_fast_path(seat, instance)
+                return results
+
+    def _is_quick(self, instance: Instance) -> bool:
+        """Whether its runs are too brief for the scheduler, and nothing about them is logged or booked."""
+        plain = self._level < LOW and self._rhythm is None and self._options.verbosity < 2
+        return plain and instance.whole.brief and instance.on_host and not self._fallen and bool(self._first)
+
+    def _offer_fast_path(self, seat: Seat, instance: Instance) -> None:
+        if self._is_quick(instance):
+            seat.speed_up(instance)
+        else:
+            seat.quick = None
+
+    def _answer(
+        self, work: Work[Result], inputs: Inputs, out: Out, request: Request
+    ) -> tuple[Instance, Result]:
+        """Do `work` on the instance for these inputs, or on its spare if a device fails."""
+        self._latest[request.thread] = request
+        instance = self._instance(inputs, request)
+        try:
+            result = work(instance, inputs, out, request)
+            if self._fallen:
+                self._fallen = False
+                logs.logger("runtime").info("the device is answering again")
+        except DeviceError as error:
+            if instance.fallback is None:
+                raise
+            self._warn(str(error))
+            result = work(instance := self._spare(instance, request), inputs, out, request)
+        if self._options.verbosity >= 2:
+            message = "request: %.6f s queued, %.6f s on devices, %.6f s in all"
+            logs.logger("runtime").debug(message, *request.times())
+        return instance, result
+
+    def _warn(self, reason: str) -> None:
+        fallen, self._fallen = self._fallen, True
+        now = time.monotonic()
+        if not fallen and (self._warned_at is None or now - self._warned_at > WARNING_INTERVAL):
+            self._warned_at = now
+            logs.logger("runtime").warning(
+                "%s; falling back to the CPU until the device is ready again", reason
+            )
+
+    # Its instances and seats.
+
+    def _opened(self) -> Instance:
+        """The instance for the shapes that the net was compiled with."""
+        if (first := self._first) is None:
+            raise InputError(CLOSED)
+        return first
+
+    def _model(self) -> Source:
+        if (source := self._source) is None:
+            raise InputError(CLOSED)
+        return source
+
+    def _known(self, inputs: Inputs) -> Instance | None:
+        first = self._opened()
+        if not first.elastic:
+            return first
+        shapes = tuple([array.shape for array in inputs])
+        return first if shapes == first.shapes else self._others.get(shapes)
+
+    def _instance(self, inputs: Inputs, request: Request) -> Instance:
+        if (instance := self._known(inputs)) is None:
+            with (place := allocate_lock()):
+                self._compiling.wait(place, request)
+                if (instance := self._known(inputs)) is None:
+                    shapes = shapes_of([array.shape for array in inputs])
+                    instance = self._load(self._model(), self._options._replace(input_shapes=shapes), request)
+                    kept = [*sorted(self._others.values(), key=lambda other: other.used), instance]
+                    self._others = {each.shapes: each for each in kept[-self._max_shapes :]}
+        instance.used = request.created
+        return instance
+
+    def _spare(self, instance: Instance, request: Request) -> Instance:
+        if instance.spare is None and instance.fallback:
+            with (place := allocate_lock()):
+                self._compiling.wait(place, request)
+                # No deadline stops this, or a camera with a short one would never get its fallback.
+                control = Deadline(self._options.timeout)
+                instance.spare = instance.spare or self._load(*instance.fallback, control)
+        assert instance.spare is not None
+        return instance.spare
+
+    def _load(self, source: Source, options: Options, control: Control) -> Instance:
+        plan, programs = load_plan(source, options, control)
+        instance = Instance(plan, programs, options.threads, self._max_idle)
+        try:
+            if source.twin is not None or not instance.on_host:
+                from atoll.compiler.fallback import find_fallback
+
+                found = find_fallback(source, plan, options, control)  # A wrong twin is an error in any case.
+                instance.fallback = None if instance.on_host else found
+            for program in () if instance.fallback else programs:
+                program.check()
+        except BaseException:
+            instance.close()
+            raise
+        if options.verbosity >= 1:
+            origin = "from the cache" if plan.from_cache else "compiled"
+            logs.logger("runtime").info("plan for %s, %s:\n%s", list(instance.shapes), origin, plan.outline())
+        return instance
+
+    def _new_seat(self, like: Seat | None = None) -> Seat:
+        first = self._opened()
+        seat = like.copy() if like else Seat(first.plan.states, len(first.outputs))
+        self._seats[id(seat)] = seat
+        return seat
+
+    def _all_seats(self) -> list[Seat]:
+        return [seat for reference in self._seats.valuerefs() if (seat := reference())]
 
 
-def _slots(core: Core, stateful: bool) -> int:
+def _slots(instance: Instance, narrow: bool) -> int:
     """How many submitted requests of one priority run at once."""
-    engine = core.first
-    if stateful or engine is None:
+    if instance.plan.states:
         return 1
-    narrow = core.options.preference == "throughput"
-    on_host = max(1, SCHEDULER.cores // (1 if narrow else engine.whole.width or 1))
-    units = sum(len(stage.ready()) for stage in engine.accelerated)
+    on_host = max(1, SCHEDULER.cores // (1 if narrow else instance.whole.width or 1))
+    units = sum(len(stage.ready()) for stage in instance.accelerated)
     # One more than the accelerators, so that the next request is prepared while they work.
     return max(on_host, units + 1)
+
+
+def _unpickled(
+    kind: type[Net],
+    source: Source,
+    choices: dict,
+    target_ran: bool,
+    limits: tuple[int, int, int, int],
+    timing: tuple[int, int, int] | None,
+    initial: list[tuple[str, np.ndarray]],
+    state: list[np.ndarray],
+) -> Net:
+    if target_ran and choices["target"] not in targets_here():
+        choices["target"] = None
+    names = "priority", "max_idle_workspaces", "max_shapes", "max_queued"
+    net = kind(source, checked(**choices), None, **dict(zip(names, limits, strict=True)))
+    net._seat.initial = initial
+    net._seat.assign(state, state)
+    net._rhythm = timing and Rhythm(*timing)
+    return net

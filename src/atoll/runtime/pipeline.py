@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from atoll.compiler.ports import Port
 from atoll.errors import InputError, ModelError
-from atoll.runtime.net import Net, whole_number
-from atoll.runtime.ports import Port, checked, ordered
+from atoll.runtime.arrays import checked, ordered, whole_number
+from atoll.runtime.compile import AnyModel, compile
+from atoll.runtime.net import Net
+from atoll.runtime.queue import Queue
 from atoll.runtime.request import Priority, Request
-from atoll.runtime.submission import Queue, Ticket, futures_of, held
+from atoll.runtime.ticket import Ticket, futures_of, held
 
 
 class Pipeline:
@@ -23,7 +27,7 @@ class Pipeline:
     segment makes, and its outputs those that no later one reads.
     """
 
-    def __init__(self, segments: Sequence[Any], *, max_queued: int = 64, **options: Any) -> None:
+    def __init__(self, segments: Sequence[Net | AnyModel], *, max_queued: int = 64, **options: Any) -> None:
         if not isinstance(segments, list | tuple) or not segments:
             raise InputError("a pipeline needs a list of one or more segments")
         self.segments = tuple(
@@ -43,41 +47,44 @@ class Pipeline:
             for port in net.outputs:
                 known[port.name] = unread[port.name] = port
         self.inputs, self.outputs = tuple(inputs), tuple(unread.values())
-        stateful = any(net._stream for net in self.segments)
+        stateful = any(net._seat.initial for net in self.segments)
         slots = 1 if stateful else len(self.segments) + 1
         self._queue = Queue(whole_number("max_queued", max_queued, 1), lambda: slots, stateful)
 
     def run(
-        self, *inputs: Any, priority: Priority | None = None, timeout: float | None = None
+        self, *inputs: object, priority: Priority | None = None, timeout: float | None = None
     ) -> list[np.ndarray]:
         """As `Net.run`."""
-        request = self.segments[0]._core.request(priority, timeout)
+        request = self.segments[0]._request(priority, timeout)
         return self._serve(ordered(self.inputs, inputs), request)
 
     def submit(
         self,
-        *inputs: Any,
+        *inputs: object,
         priority: Priority | None = None,
         timeout: float | None = None,
-        after: Any = None,
+        after: Future | Iterable[Future] | None = None,
         replace: Hashable = False,
         block: bool = True,
+        copy: bool = True,
     ) -> Ticket:
         """As `Net.submit`."""
-        request = self.segments[0]._core.request(priority, timeout)
-        after = futures_of(after)
+        request = self.segments[0]._request(priority, timeout)
+        futures = futures_of(after)
         given = ordered(self.inputs, inputs)
         arrays = checked(self.inputs, given)
-        ticket = Ticket(request, partial(self._serve, held(given, arrays, bool(after))), None, False)
-        return self._queue.add(ticket, after, replace, block)
+        ticket = Ticket(request, partial(self._serve, held(given, arrays, futures, copy)))
+        return self._queue.add(ticket, futures, replace, block)
 
-    def _serve(self, inputs: Sequence[Any], request: Request) -> list[np.ndarray]:
-        values = {port.name: array for port, array in zip(self.inputs, inputs, strict=True)}
+    def _serve(self, inputs: Sequence[object], request: Request) -> list[np.ndarray]:
+        values: dict = {port.name: array for port, array in zip(self.inputs, inputs, strict=True)}
         for net in self.segments:
-            arrays, _ = net._core.check([values[port.name] for port in net.inputs], None)
-            request.schedule = net._core.schedule
-            results = (net._stream.serve if net._stream else net._core.run)(arrays, None, request)
+            arrays, _ = net._check([values[port.name] for port in net.inputs], None)
+            # Only the last segment decides how the request ends, or one with state, which cannot be undone.
+            request.rhythm, request.final = net._rhythm, bool(net._seat.initial)
+            results = net._serve(net._seat, arrays, None, request)
             values.update(zip((port.name for port in net.outputs), results, strict=True))
+        request.final = True
         request.commit()
         return [values[port.name] for port in self.outputs]
 
@@ -94,12 +101,11 @@ class Pipeline:
         self.close()
 
 
-def _compile(source: Any, position: int, options: dict[str, Any]) -> Net:
-    from atoll.devices.manager import list_devices
-    from atoll.runtime.compile import compile
+def _compile(source: AnyModel, position: int, options: dict[str, Any]) -> Net:
+    from atoll.devices.manager import devices_of_segment
 
-    if "devices" not in options and (corals := len(list_devices("edgetpu"))) > 1:
-        options = {**options, "devices": [f"edgetpu:{position % corals}", "cpu", "reference"]}
+    if "devices" not in options:
+        options = {**options, "devices": devices_of_segment(position)}
     return compile(source, **options)
 
 

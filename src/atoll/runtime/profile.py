@@ -6,16 +6,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from atoll.compiler.executable import Executable, Step
-from atoll.devices.protocol import Program, Timing
-from atoll.runtime.engine import Chain, Engine
-from atoll.runtime.plan import printable
+from atoll.compiler.plan import Plan, Step
+from atoll.devices.protocol import Buffer, Program, Runner, Timing
+from atoll.logs import printable
+from atoll.runtime.arrays import Inputs, Out
+from atoll.runtime.instance import Instance, Relay
 from atoll.runtime.request import Request
-from atoll.runtime.stages import Inputs, Stage, UnitStage
+from atoll.runtime.stages import Arrays, Stage, UnitStage
 
 # A kernel's time goes to the heaviest kind of node in it, since what is fused into that costs little.
 _WEIGHTS = {
@@ -24,7 +25,10 @@ _WEIGHTS = {
 }
 
 
-class Kernel(NamedTuple):
+Timed = tuple[list[np.ndarray], list[Timing]]
+
+
+class KernelTime(NamedTuple):
     """The smallest piece of work that a device times."""
 
     label: str
@@ -34,7 +38,7 @@ class Kernel(NamedTuple):
     seconds: float  # Of all its executions.
 
 
-class Counter(NamedTuple):
+class NodeTime(NamedTuple):
     """One of the model's nodes. If compiling removed it, it has no device and no executions."""
 
     node: int  # Its position in the model.
@@ -46,11 +50,11 @@ class Counter(NamedTuple):
     fused_with: tuple[int, ...]
 
 
-class Profile(tuple[Counter, ...]):
+class Profile(tuple[NodeTime, ...]):
     """A counter for each node, in the model's order."""
 
     runs: int
-    kernels: tuple[Kernel, ...]  # As they were measured, in the order in which they run.
+    kernels: tuple[KernelTime, ...]  # As they were measured, in the order in which they run.
 
     @property
     def seconds(self) -> float:
@@ -72,41 +76,41 @@ class Profile(tuple[Counter, ...]):
         return "\n".join([*lines, f"{self.seconds * 1e3:.4f} ms a run"])
 
 
-def measure(runs: int, engine: Engine, inputs: Inputs, out: Any, request: Request) -> Profile:
+def measure(runs: int, instance: Instance, inputs: Inputs, out: Out, request: Request) -> Profile:
     """Profile from the initial state, after one run that warms the caches and is not counted."""
-    executable = engine.executable
-    totals: dict[tuple[int, int, str], Kernel] = {}
+    plan = instance.plan
+    totals: dict[tuple[int, int, str], KernelTime] = {}
 
-    def timed(number: int, step: Step, stage: Stage) -> Callable[..., list[np.ndarray]]:
-        run = _profiler(step, stage, request)
+    def timed(number: int, step: Step) -> Runner:
+        run = _profiler(step, instance.programs[number], instance.stages[number], request)
 
-        def runner(arrays: Inputs, *_: Any) -> list[np.ndarray]:
+        def runner(arrays: Arrays, *_: object) -> list[np.ndarray]:
             request.check()
             results, timings = run(arrays)
             for position, (label, origins, seconds) in enumerate(timings):
                 key = (number, position, label)
-                old = totals.get(key) or Kernel(label, step.device, tuple(dict.fromkeys(origins)), 0, 0.0)
+                old = totals.get(key) or KernelTime(label, step.device, tuple(dict.fromkeys(origins)), 0, 0.0)
                 totals[key] = old._replace(executions=old.executions + 1, seconds=old.seconds + seconds)
             return results
 
         return runner
 
-    steps = enumerate(zip(executable.steps, engine.stages, strict=True))
-    chain = Chain(executable, [timed(number, step, stage) for number, (step, stage) in steps])
-    arguments = (*inputs, *(np.array(value, order="C") for _, value in executable.states))
-    chain(arguments, None, request)
+    relay = Relay(plan, [timed(number, step) for number, step in enumerate(plan)], (64, 1), False)
+    arguments = [array.numpy() if isinstance(array, Buffer) else array for array in inputs]
+    arguments += [np.array(value, order="C") for _, value in plan.states]
+    relay(arguments, None, request)
     totals.clear()
     for _ in range(runs):
-        chain(arguments, None, request)
+        relay(arguments, None, request)
 
-    profile = Profile(_counters(executable, list(totals.values()), runs))
+    profile = Profile(_counters(plan, list(totals.values()), runs))
     profile.runs, profile.kernels = runs, tuple(totals.values())
     return profile
 
 
-def _counters(executable: Executable, kernels: list[Kernel], runs: int) -> list[Counter]:
-    weights = {node: _WEIGHTS.get(operator, 0) for node, (operator, _) in enumerate(executable.nodes)}
-    by_node: dict[int, list[Kernel]] = defaultdict(list)
+def _counters(plan: Plan, kernels: list[KernelTime], runs: int) -> list[NodeTime]:
+    weights = {node: _WEIGHTS.get(operator, 0) for node, (operator, _) in enumerate(plan.subject.nodes)}
+    by_node: dict[int, list[KernelTime]] = defaultdict(list)
     seconds: dict[int, float] = defaultdict(float)
     for kernel in kernels:
         most = max((weights.get(origin, 0) for origin in kernel.origins), default=0)
@@ -116,9 +120,9 @@ def _counters(executable: Executable, kernels: list[Kernel], runs: int) -> list[
         for origin in heaviest:
             seconds[origin] += kernel.seconds / len(heaviest)
     # A node that a device runs for free, such as a reshape, has no kernel but has still been executed.
-    placed = {origin: step.device for step in executable.steps for group in step.origins for origin in group}
+    placed = {origin: step.device for step in plan for group in step.origins for origin in group}
     return [
-        Counter(
+        NodeTime(
             node,
             operator,
             name,
@@ -127,12 +131,12 @@ def _counters(executable: Executable, kernels: list[Kernel], runs: int) -> list[
             seconds[node],
             tuple(sorted({origin for kernel in by_node[node] for origin in kernel.origins} - {node})),
         )
-        for node, (operator, name) in enumerate(executable.nodes)
+        for node, (operator, name) in enumerate(plan.subject.nodes)
     ]
 
 
-def _profiler(step: Step, stage: Stage, request: Request) -> Callable[[Inputs], tuple[Any, list[Timing]]]:
-    def whole(run: Callable[..., Any], arrays: Inputs) -> tuple[Any, list[Timing]]:
+def _profiler(step: Step, program: Program, stage: Stage, request: Request) -> Callable[[Arrays], Timed]:
+    def whole(run: Runner, arrays: Arrays) -> Timed:
         start, waited = perf_counter(), request.waited
         results = run(arrays, None, request)
         seconds = perf_counter() - start - (request.waited - waited) / 1e9
@@ -140,6 +144,6 @@ def _profiler(step: Step, stage: Stage, request: Request) -> Callable[[Inputs], 
 
     if isinstance(stage, UnitStage):
         return partial(whole, stage.run)
-    if type(step.program).profile is Program.profile:
-        return partial(whole, step.program.runner())
-    return step.program.profile
+    if type(program).profile is Program.profile:
+        return partial(whole, program.runner())
+    return program.profile

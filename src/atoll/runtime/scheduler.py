@@ -3,6 +3,9 @@
 It only decides. A request runs on its own thread, where it waits in `Request.attend` until it is allowed.
 An accelerator takes the admitted requests one at a time. The processor runs them all at once, but pauses
 the less urgent as far as the more urgent need its cores.
+
+Each decision is made afresh from the lists of requests, and each change to those is one step. So if an
+interrupt cuts one short, or keeps a request from leaving, the next decision puts it right.
 """
 
 from __future__ import annotations
@@ -16,13 +19,14 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from atoll.devices.protocol import HOST, NEVER, Unit
+from atoll.devices.protocol import HOST, NEVER, Rhythm, Unit
 from atoll.errors import DeadlineError, DeviceError
-from atoll.runtime.request import Request, survive_fork
-from atoll.system import usable_cores
+from atoll.runtime.request import Request
+from atoll.system.forks import survive_fork
+from atoll.system.processor import usable_cores
 
 if TYPE_CHECKING:
-    from atoll.runtime.admission import Bookings, Schedule
+    from atoll.runtime.admission import Bookings
 
 _LEVEL = attrgetter("level")
 
@@ -42,6 +46,10 @@ class Lane:
         self.waiting: list[Request] = []  # By priority, then arrival.
         self.bookings: Bookings | None = None
         self.watched = False
+
+    def drop_abandoned(self) -> None:
+        for requests in (self.admitted, self.waiting):
+            requests[:] = [request for request in requests if not request.abandoned]
 
     def ahead_of(self, request: Request) -> list[Request]:
         kept, overtaken = ([], self.admitted + self.waiting) if self.pauses else (self.admitted, self.waiting)
@@ -86,24 +94,26 @@ class Scheduler:
             *better, last = sorted(offers, key=finish)
             for offer in better:
                 try:
-                    return self.enter(request, *offer, request.schedule)
+                    return self.enter(request, *offer, request.rhythm)
                 except DeadlineError:
                     continue
-            self.enter(request, *last, request.schedule)
+            self.enter(request, *last, request.rhythm)
 
-    def enter(self, request: Request, unit: Unit, work: int, schedule: Schedule | None = None) -> None:
-        """Queue a request, without waiting. `leave` must follow, even if this raises."""
+    def enter(self, request: Request, unit: Unit, work: int, rhythm: Rhythm | None = None) -> None:
+        """Queue a request, without waiting. `leave` should follow, even if this raises."""
         with self._lock:
             lane = self._host if unit is HOST else self._lane(unit)
+            if lane.admitted or lane.waiting:
+                self._advance(unit, lane)
             if lane.admitted and request.deadline != NEVER and unit is not HOST:
                 self._refuse_if_late(request, unit, lane, work)
-            if (schedule or lane.bookings) and unit.realtime:
+            if (rhythm or lane.bookings) and unit.realtime:
                 from atoll.runtime.admission import Bookings
 
-                lane.bookings = lane.bookings or Bookings()
+                lane.bookings = lane.bookings or Bookings(lane.pauses)
                 backlog = sum(other.work for other in lane.ahead_of(request))
-                lane.bookings.admit(schedule, work, backlog, self.clock())
-            request.unit, request.work = unit, work
+                lane.bookings.admit(rhythm, request.level, work, backlog, self.clock())
+            request.unit, request.work, request.review = unit, work, self.review
             if not lane.admitted:
                 lane.admitted.append(request)
                 request.cores, request.since = request.width, self.clock()
@@ -112,8 +122,7 @@ class Scheduler:
                 if request.level == 0:  # High priority is exempt from the work bound.
                     lane.admitted.append(request)
                 else:
-                    lane.waiting.append(request)
-                    lane.waiting.sort(key=_LEVEL)
+                    lane.waiting = sorted((*lane.waiting, request), key=_LEVEL)
                 self._advance(unit, lane)
             if unit.watchdog and not lane.watched:
                 self._watch(unit, lane)
@@ -132,6 +141,12 @@ class Scheduler:
             if lane.admitted or lane.waiting:
                 self._advance(unit, lane)
 
+    def review(self, request: Request) -> None:
+        """Decide anew for the unit that a request waits for."""
+        with self._lock:
+            if (unit := request.unit) is not None:
+                self._advance(unit, self._lane(unit))
+
     def pauses_others(self, request: Request) -> bool:
         admitted = self._host.admitted
         return request.unit is HOST and any(not other.allowed for other in admitted.copy())
@@ -149,11 +164,12 @@ class Scheduler:
             )
 
     def _advance(self, unit: Unit, lane: Lane) -> None:
+        lane.drop_abandoned()
         while lane.waiting and lane.has_room(unit.max_scheduled_work):
-            lane.admitted.append(lane.waiting.pop(0))
+            lane.admitted, lane.waiting = [*lane.admitted, lane.waiting[0]], lane.waiting[1:]
         if unit is HOST:
             self._share_cores(lane.admitted)
-        else:
+        elif lane.admitted:
             self._allow(lane.admitted[0])
 
     def _share_cores(self, admitted: list[Request]) -> None:
@@ -180,13 +196,16 @@ class Scheduler:
     def _watch(self, unit: Unit, lane: Lane) -> None:
         # The alarm is not moved for each step. When it rings early, it is set again.
         starts = [request.since for request in lane.admitted if request.allowed]
-        lane.watched = bool(starts and unit.watchdog)
         if starts and unit.watchdog:
-            self.alarm(lane, min(starts) + round(unit.watchdog * 1e9), partial(self._bark, unit, lane))
+            self.alarm(
+                lane, min(starts) + round(unit.watchdog * 1e9), partial(self._check_watchdog, unit, lane)
+            )
+        lane.watched = bool(starts and unit.watchdog)
 
-    def _bark(self, unit: Unit, lane: Lane) -> None:
+    def _check_watchdog(self, unit: Unit, lane: Lane) -> None:
         reason = f"the watchdog found {unit.name} stuck on one step for {unit.watchdog or 0:g} s"
         with self._lock:
+            self._advance(unit, lane)
             now = self.clock()
             limit = round(unit.watchdog * 1e9) if unit.watchdog else NEVER
             stuck = [request for request in lane.admitted if request.allowed and now - request.since >= limit]

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
-from typing import Any
 
 import numpy as np
 
+from atoll.compiler.ports import Port
 from atoll.errors import InputError
-from atoll.runtime.ports import Port, names
+from atoll.runtime.arrays import names
 
 _END = object()
 
+Rows = np.ndarray | list[np.ndarray]
 
-def steps_of(ports: Sequence[Port], sequences: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+
+def steps_of(ports: Sequence[Port], sequences: Sequence) -> Iterator[tuple[object, ...]]:
     for port, sequence in zip(ports, sequences, strict=True):
         stacked = isinstance(sequence, np.ndarray)
         if sequence.ndim != len(port.shape) + 1 if stacked else not isinstance(sequence, Iterable):
@@ -35,7 +37,7 @@ class Recording:
 
     def __init__(self, ports: Sequence[Port], reserve: int) -> None:
         self._ports, self._room = ports, max(1, reserve)
-        self._rows: list[Any] = []
+        self._rows: list[Rows] = []
         self._count = 0
 
     def add(self, results: Sequence[np.ndarray]) -> None:
@@ -50,7 +52,7 @@ class Recording:
             self._rows = [self._grown(rows) for rows in self._rows]
         for position, result in enumerate(results):
             rows = self._rows[position]
-            if type(rows) is list:
+            if isinstance(rows, list):
                 rows.append(result)
             elif rows.shape[1:] == result.shape:
                 rows[count] = result
@@ -58,14 +60,14 @@ class Recording:
                 self._rows[position] = [*rows[:count], result]
         self._count = count + 1
 
-    def _grown(self, rows: Any) -> Any:
-        if type(rows) is list:
+    def _grown(self, rows: Rows) -> Rows:
+        if isinstance(rows, list):
             return rows
         grown = np.empty((self._room, *rows.shape[1:]), rows.dtype)
         grown[: len(rows)] = rows
         return grown
 
-    def results(self) -> list[Any]:
+    def results(self) -> list:
         if self._count == 0:
             return [[] if port.dynamic else np.empty((0, *port.shape), port.dtype) for port in self._ports]
         return [rows[: self._count] for rows in self._rows]

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from time import monotonic_ns
-from typing import Any
 
 import numpy as np
 
-from atoll.devices.protocol import HOST, PRIORITIES, Program, Runner, Unit
+from atoll.devices.protocol import HOST, PRIORITIES, Control, Program, Runner, Unit
 from atoll.errors import DeviceError
 from atoll.runtime.request import Request
 from atoll.runtime.scheduler import SCHEDULER
@@ -18,7 +17,7 @@ from atoll.runtime.scheduler import SCHEDULER
 BRIEF = 150_000
 LOW = PRIORITIES.index("low")
 
-Inputs = Sequence[np.ndarray]
+Arrays = Sequence[np.ndarray]
 Outputs = Sequence[np.ndarray | None] | None
 
 
@@ -29,7 +28,9 @@ class Stage:
         self.estimate, self.bounded = max(1, int(estimate * 1e9)), bounded
         self.measured = self.brief = False
 
-    def _measure(self, runner: Runner, inputs: Inputs, outputs: Outputs, request: Request) -> Any:
+    def _measure(
+        self, runner: Runner, inputs: Arrays, outputs: Outputs, request: Request
+    ) -> list[np.ndarray]:
         request.started = True
         start = monotonic_ns() - request.waited
         try:
@@ -37,8 +38,6 @@ class Stage:
         finally:
             spent = monotonic_ns() - request.waited - start
             request.worked += spent
-        if results is None:
-            return None
         # Disturbances only add time, so a faster run is believed at once and a slower one by degrees.
         if not self.measured or spent < self.estimate:
             self.estimate = spent or 1
@@ -58,11 +57,11 @@ class HostStage(Stage):
 
     def enter(self, request: Request) -> None:
         request.width = request.cores = min(self.width, 1) if request.narrow else self.width
-        schedule = request.schedule if self.whole else None
-        if self.width and (schedule or request.level >= LOW or not self.brief):
-            SCHEDULER.enter(request, HOST, self.estimate, schedule)
+        rhythm = request.rhythm if self.whole else None
+        if self.width and (rhythm or request.level >= LOW or not self.brief):
+            SCHEDULER.enter(request, HOST, self.estimate, rhythm)
 
-    def run(self, runner: Runner, inputs: Inputs, outputs: Outputs, request: Request) -> Any:
+    def run(self, runner: Runner, inputs: Arrays, outputs: Outputs, request: Request) -> list[np.ndarray]:
         booked = request.unit is not None  # A submitted request has its place already.
         stays = False
         try:
@@ -89,7 +88,7 @@ class UnitStage(Stage):
 
     def enter(self, request: Request, units: Sequence[Unit]) -> None:
         if len(units) == 1:
-            SCHEDULER.enter(request, units[0], self._work(units[0]), request.schedule)
+            SCHEDULER.enter(request, units[0], self._work(units[0]), request.rhythm)
         else:
             SCHEDULER.enter_best(request, [(unit, self._work(unit)) for unit in units])
 
@@ -98,7 +97,8 @@ class UnitStage(Stage):
         usual = self.estimate if declared is None else round(declared * 1e9)
         return max(1, usual + round(self.program.setup(unit) * 1e9))
 
-    def run(self, inputs: Inputs, outputs: Outputs, request: Any) -> Any:
+    def run(self, inputs: Arrays, outputs: Outputs, request: Control | None) -> list[np.ndarray]:
+        assert isinstance(request, Request)
         failed: list[Unit] = []
         while True:
             try:
@@ -109,13 +109,13 @@ class UnitStage(Stage):
                         raise DeviceError("no device that can run this model is ready; try again shortly")
                     self.enter(request, units)
                 unit = request.unit
+                assert unit is not None
                 request.attend()
                 if unit.ready:
                     return self._measure(self.program.runner_on(unit), inputs, outputs, request)
                 failed.append(unit)
             except DeviceError:
-                failed.append(request.unit)
-                if request.unit is None or not self.ready(failed):
+                if request.unit is None or not self.ready(failed := [*failed, request.unit]):
                     raise
             finally:
                 SCHEDULER.leave(request)

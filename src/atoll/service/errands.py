@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from time import monotonic, monotonic_ns
 
+from atoll.devices.service.wire import Piece, Wire
 from atoll.errors import DeadlineError
 from atoll.runtime.request import Request
-from atoll.service.wire import Piece, Wire
 
 STALL_SECONDS = 10.0  # A client may be silent for this long within a message, its own or the reply.
 GRACE_SECONDS = 0.2  # A message may go on for this long once another request needs its memory.

@@ -11,14 +11,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from atoll.compiler.source import Source
+from atoll.devices.service import messages
+from atoll.devices.service.messages import Header, field
 from atoll.errors import DeviceError, Error, InputError, ModelError
-from atoll.runtime.plan import printable
-from atoll.service import messages
+from atoll.logs import printable
 from atoll.service.errands import Errand, Peer
-from atoll.service.messages import Header, field
 from atoll.service.recent import Recent
 from atoll.service.store import ModelStore, Resident, Resources, Upload
+from atoll.store.source import Source
 from atoll.tasks import boxes, heads, pixels
 from atoll.tasks.description import ModelDescription
 
@@ -54,7 +54,7 @@ class FrigateModel:
         run(np.zeros(shape, net.inputs[0].dtype))
         if not (sources := resident.sources):
             raise DeviceError(_DROPPED)
-        model = ModelDescription(sources[0].graph(), net.inputs, net.outputs)
+        model = ModelDescription(sources[0].model(), net.inputs, net.outputs)
         self._head = _head(model, run, layout, defaults)
         told = _preparation(model, layout, self._head, defaults)
         self._table = told and pixels.PixelTable(net.inputs[0], layout, told.scaling)
@@ -140,7 +140,7 @@ class FrigateHandler:
         self._default = None
         if model is not None:
             source = Source(model)
-            upload = Upload(source.digest, len(source.read()), source)
+            upload = Upload(source.digest, source.nbytes, source)
             self._default = self._detector(Errand(None, _MEDIUM), model.name, upload)
 
     def urgency(self, header: Header) -> tuple[int, float | None]:

@@ -11,12 +11,13 @@ from contextlib import suppress
 from time import monotonic, sleep
 from typing import Protocol
 
+from atoll.devices.service import endpoints, messages
+from atoll.devices.service.messages import Header
+from atoll.devices.service.wire import OwnedSocket, Wire
 from atoll.errors import DeviceError, Error, InputError
-from atoll.service import endpoints, host, messages
 from atoll.service.errands import Errand, Peer
 from atoll.service.ledger import Charge, Ledger
-from atoll.service.messages import Header
-from atoll.service.wire import OwnedSocket, Wire
+from atoll.system import host
 
 log = logging.getLogger("atoll.service")
 

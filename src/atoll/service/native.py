@@ -5,25 +5,18 @@ from __future__ import annotations
 import hashlib
 import os
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from atoll.devices.protocol import Rhythm
+from atoll.devices.service import messages
+from atoll.devices.service.messages import CLIENT_SETTINGS, Header, field
 from atoll.errors import DeviceError, Error, InputError
 from atoll.runtime.request import priority_level
-from atoll.service import messages, nets
 from atoll.service.errands import Errand
-from atoll.service.messages import Header, NetDescription, field
-from atoll.service.store import ModelStore, Resident, Resources, Upload
+from atoll.service.store import ModelStore, Resources, Upload
 from atoll.version import __version__
 
-if TYPE_CHECKING:
-    from atoll.runtime.admission import Schedule
-
-# None of these names a file, a library or a device.
-CLIENT_SETTINGS = frozenset(
-    "input_shapes outputs signature preference threads target loop_timeout fuse reuse_buffers".split()  # noqa: SIM905
-)
 _MAX_NAME = 255
 _NO_NET, _NO_CLAIM = (messages.encode({"missing": what}) for what in ("net", "claim"))
 
@@ -31,7 +24,7 @@ _NO_NET, _NO_CLAIM = (messages.encode({"missing": what}) for what in ("net", "cl
 class NativeHandler:
     def __init__(self, resources: Resources) -> None:
         self._store = ModelStore(resources)
-        self._claims: dict[str, Schedule] = {}
+        self._claims: dict[str, Rhythm] = {}
 
     def urgency(self, header: Header) -> tuple[int, float | None]:
         timeout = header.get("timeout")
@@ -55,7 +48,7 @@ class NativeHandler:
         if header.get("claim") is not None:
             if (claim := self._claims.get(field(header, "claim", str))) is None:
                 return _NO_CLAIM
-            errand.request.schedule = claim
+            errand.request.rhythm = claim
         inputs = messages.unpack(body or memoryview(b""), resident.takes)
         return None if self._store.run(errand, resident, inputs, partial(_deliver, errand)) else _NO_NET
 
@@ -65,8 +58,8 @@ class NativeHandler:
             raise InputError("a claim is three whole numbers of nanoseconds")
         assert errand.peer
         key = os.urandom(16).hex()
-        self._claims[key] = nets.new_claim(*timing)
-        errand.peer.hold("claim", lambda: nets.end_claim(self._claims.pop(key)))
+        self._claims[key] = Rhythm(*timing)
+        errand.peer.hold("claim", lambda: self._claims.pop(key).withdraw())
         return messages.encode({"claim": key})
 
     def _open(self, errand: Errand, header: Header, body: memoryview | None) -> bytes | None:
@@ -82,7 +75,7 @@ class NativeHandler:
         resident = self._store.load(errand, key, name, uploads, choices)
         if resident is None:
             return _NO_NET
-        errand.reply(messages.encode(_describe(resident)), messages.pack(resident.initial.values()))
+        errand.reply(*resident.introduction)
         return None
 
 
@@ -104,27 +97,3 @@ def _uploads(files: list[object], body: memoryview | None) -> list[Upload]:
     if not 0 < len(uploads) == len(files):
         raise InputError("a request names a model and perhaps its twin, each by its digest and size")
     return uploads
-
-
-def _describe(resident: Resident) -> NetDescription:
-    net = resident.net
-    inputs, outputs = (
-        [{**port._asdict(), "dtype": port.dtype.str} for port in side] for side in (net.inputs, net.outputs)
-    )
-    return {
-        "net": resident.key,
-        "inputs": inputs,
-        "outputs": outputs,
-        "states": [(name, value.shape, value.dtype.str) for name, value in resident.initial.items()],
-        "steps": [
-            {
-                "device": step.device,
-                "operators": step.operators,
-                "origins": step.origins,
-                "dynamic": step.dynamic,
-            }
-            for step in net.plan
-        ],
-        "nodes": resident.nodes,
-        "from_cache": net.from_cache,
-    }

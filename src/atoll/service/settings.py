@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from atoll.errors import ModelError
-from atoll.service import host
+from atoll.system import host
 
 MAX_LOOP_SECONDS = 60.0  # Or a client that waits patiently for an endless loop would keep a core for ever.
 OWN_BYTES = 200_000_000  # Python, NumPy and LLVM, which the bound does not count.

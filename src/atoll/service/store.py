@@ -13,15 +13,15 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from atoll import system
-from atoll.compiler.source import Source
+from atoll.devices.service.messages import Header, TensorType
 from atoll.runtime.net import Net
 from atoll.runtime.stream import Stream
-from atoll.service import host, nets
+from atoll.service import nets
 from atoll.service.errands import Errand, Turns
 from atoll.service.ledger import Charge, Ledger
-from atoll.service.messages import TensorType
 from atoll.service.settings import ServiceSettings
+from atoll.store.source import Source
+from atoll.system import host, processor
 
 INBOX_SHARE = 0.2  # Requests have memory of their own, or those that wait could leave none to run in.
 IDLE_BYTES = 256_000_000  # Workspaces beyond this are kept only while they are in constant use.
@@ -41,6 +41,11 @@ class Upload(NamedTuple):
     data: memoryview | Source | None
 
 
+def _opened(upload: Upload) -> Source:
+    assert upload.data is not None
+    return upload.data if isinstance(upload.data, Source) else Source(upload.data)
+
+
 class Resources:
     """What all the endpoints share."""
 
@@ -48,7 +53,7 @@ class Resources:
         self.settings = settings
         self.inbox, self.ledger = Ledger(max_bytes, INBOX_SHARE), Ledger(max_bytes, 1 - INBOX_SHARE)
         # The scheduler runs all requests of one priority at once, so a flood would take the cores by number.
-        self.runs = Turns(max(4, system.usable_cores()))
+        self.runs = Turns(max(4, processor.usable_cores()))
         self.compiles, self.loads = Turns(MAX_COMPILES), Turns(1)
         self.stores: list[ModelStore] = []
         self.idle: set[Charge] = set()  # Of workspaces.
@@ -85,13 +90,13 @@ class Resident:
     def __init__(self, key: str, name: str, net: Net, sources: list[Source], charge: Charge) -> None:
         self.key, self.name, self.net, self.sources, self.charge = key, name, net, sources, charge
         self.initial = net.stream().state
-        self.nodes = nets.node_names(net)
+        self.introduction = nets.introduction(key, net)
         self.takes: list[TensorType] = [(port.shape, port.dtype) for port in net.inputs]
         self.takes += [(value.shape, value.dtype) for value in self.initial.values()]
         self.holders: Counter[Hashable] = Counter()  # How many connections of each client.
         self.idle: dict[Charge, Stream] = {}  # Each stream has one workspace.
         self.dropped, self.dynamic = False, any(port.dynamic for port in net.outputs)
-        self._file_bytes = sum(len(source.read()) for source in sources)
+        self._file_bytes = sum(source.nbytes for source in sources)
         self.measure()
 
     def measure(self) -> None:
@@ -130,7 +135,7 @@ class ModelStore:
             return True
 
     def load(
-        self, errand: Errand, key: str, name: str, uploads: Sequence[Upload], choices: dict[str, object]
+        self, errand: Errand, key: str, name: str, uploads: Sequence[Upload], choices: Header
     ) -> Resident | None:
         """Hold a model and perhaps its twin, compiled once however many ask. None if a file is needed."""
         resources = self._resources
@@ -153,9 +158,7 @@ class ModelStore:
                 return resident
             charge = self._ledger.take(errand, least)
             # With no key to verify it by, a package's native code is never run.
-            sources = [
-                source or Source.of(upload.data) for source, upload in zip(known, uploads, strict=True)
-            ]
+            sources = [source or _opened(upload) for source, upload in zip(known, uploads, strict=True)]
             needed = COMPILE_BYTES + sizes + sum(map(nets.compiling_bytes, sources))
             if needed > least:
                 self._ledger.check(what, needed)
@@ -204,8 +207,8 @@ class ModelStore:
             count = len(resident.net.inputs)
             if resident.initial:
                 stream.state = dict(zip(resident.initial, inputs[count:], strict=True))
-            grow = partial(self._grow, errand, resident, extras)
-            results = nets.run_stream(stream, inputs[:count], errand.request, grow)
+            errand.request.reserve = partial(self._grow, errand, resident, extras)
+            results = nets.run_stream(stream, inputs[:count], errand.request)
             if resident.initial:
                 results += stream.state.values()
             if resident.dynamic or resident.net.on_fallback > resident.on_fallback:
@@ -214,6 +217,7 @@ class ModelStore:
         finally:
             with ledger.lock:
                 resident.charge.errands.discard(errand)
+                errand.request.reserve = None
                 for extra in extras:
                     ledger.release(extra)
                 if charge:
@@ -233,12 +237,12 @@ class ModelStore:
         key: str,
         name: str,
         sources: list[Source],
-        choices: dict[str, object],
+        choices: Header,
         charge: Charge,
     ) -> Resident:
         settings = self._resources.settings
         twin = sources[1] if len(sources) > 1 else None
-        net = nets.compile_net(sources[0], errand.request, fallback=twin, **settings.limited(choices))
+        net = nets.compile_net(errand.request, sources[0], twin, settings.limited(choices))
         try:
             resident = Resident(key, name, net, sources, charge)
             self._ledger.check(f"running the model {name!r}", resident.own_bytes + resident.run_bytes)

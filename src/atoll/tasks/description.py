@@ -10,10 +10,10 @@ import numpy as np
 
 from atoll.errors import ModelError
 from atoll.formats.tflite import metadata
-from atoll.graph import Graph, Node, Tensor
+from atoll.graph import Graph, Model, Node, Tensor
 
 if TYPE_CHECKING:
-    from atoll.runtime.ports import Port
+    from atoll.compiler.ports import Port
 
 # These change only the shape or the type of a tensor.
 PASSIVE = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "QUANTIZE", "DEQUANTIZE", "CAST"})
@@ -23,11 +23,12 @@ class ModelDescription:
     """`graph` is the whole model, and the ports are those of the net that was compiled from it."""
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port], signature: str | None = None
+        self, graph: Model, inputs: Sequence[Port], outputs: Sequence[Port], signature: str | None = None
     ) -> None:
         self.inputs, self.outputs = inputs, outputs
         # A package does not say which signature it was saved with, but its inputs show it.
-        graphs = {None: graph} | {key: entry.graph for key, entry in graph.signatures.items()}
+        graphs: dict[str | None, Graph] = {None: graph}
+        graphs |= {key: entry.graph for key, entry in graph.signatures.items()}
         names = [port.name for port in inputs]
         fitting = (key for key, each in graphs.items() if [t.name for t in each.inputs] == names)
         self.signature = signature or next(fitting, None)

@@ -117,7 +117,7 @@ def ssd_classes(model: ModelDescription) -> int | None:
     node = model.last_node(0)
     if node is None or node.operator != _SSD_OPERATOR:
         return None
-    return int(flexbuffers.GetRoot(bytes(node.attributes["custom_options"])).AsMap["num_classes"].AsInt)
+    return int(flexbuffers.GetRoot(node.attributes["custom_options"]).AsMap["num_classes"].AsInt)
 
 
 def _mask_count(shape: Shape, size: Size) -> int:

@@ -10,7 +10,7 @@ from atoll.errors import InputError
 from atoll.tasks.description import PASSIVE, ModelDescription
 
 if TYPE_CHECKING:
-    from atoll.runtime.ports import Port
+    from atoll.compiler.ports import Port
 
 
 class ImageLayout(NamedTuple):

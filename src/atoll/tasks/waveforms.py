@@ -11,7 +11,7 @@ import numpy as np
 from atoll.errors import InputError
 
 if TYPE_CHECKING:
-    from atoll.runtime.ports import Port
+    from atoll.compiler.ports import Port
 
 UNKNOWN_RATE = """\
 nothing in the model says which sample rate it expects; say it with --sample-rate. The usual choices:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
-from atoll.compiler.source import Source
+from atoll.store.source import Source
 
 if TYPE_CHECKING:
-    from atoll.graph import Graph, Tensor
+    from atoll.graph import Model, Tensor
     from atoll.runtime.stream import Stream
 
     # Only for the checker, since making these classes would lengthen every start.
@@ -50,14 +50,14 @@ def describe(tensor: Tensor) -> TensorOutline:
     }
 
 
-def _outline(model: Graph) -> dict[str, object]:
+def _outline(model: Model) -> dict[str, object]:
     """All that the usual calls need to know, so that a warm start does not parse the model."""
-    from atoll.compiler.variables import Variables
+    from atoll.passes.variables import Variables
 
     variables = Variables(model)
     subgraphs = [
         {
-            "count": len(graph.numbered),
+            "count": len(model.numbered[graph]),
             "inputs": [tensor.index for tensor in graph.inputs],
             "outputs": [tensor.index for tensor in graph.outputs],
             "records": [(tensor.index, describe(tensor)) for tensor in (*graph.inputs, *graph.outputs)],
@@ -85,20 +85,19 @@ class SharedModel:
 
     def __init__(self, origin: str | memoryview, settings: dict[str, object]) -> None:
         self.source = Source(origin)
-        outline = self.source.remember("interpreter", lambda: _outline(self.source.graph()))
+        outline: dict = self.source.remember("interpreter", lambda: _outline(self.source.model()))
         self.subgraphs: list[SubgraphOutline] = outline["subgraphs"]
         self.signatures: dict[str, SignatureOutline] = outline["signatures"]
         self.operators: list[str] = outline["operators"]
-        # LiteRT lets a loop, such as a speech decoder's, run for as long as it needs.
-        self.settings = {**settings, "loop_timeout": None} if "WHILE" in self.operators else settings
+        self.settings = settings
         self.holder: Stream | None = None
-        self._graph: Graph | None = None
+        self._graph: Model | None = None
         self._variables: dict[str, np.ndarray] = {}
 
     @property
-    def graph(self) -> Graph:
+    def graph(self) -> Model:
         if self._graph is None:  # `cached_property` has a lock before Python 3.12, which a fork leaves taken.
-            self._graph = self.source.graph()
+            self._graph = self.source.model()
         return self._graph
 
     def variables(self) -> dict[str, np.ndarray]:

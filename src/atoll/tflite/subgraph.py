@@ -12,7 +12,7 @@ import numpy as np
 
 import atoll
 from atoll.errors import Error
-from atoll.runtime.ports import allocate
+from atoll.runtime.arrays import allocate
 from atoll.tflite.model import SharedModel, describe
 
 if TYPE_CHECKING:
@@ -318,7 +318,7 @@ class Subgraph:
         return index
 
     def _tensor(self, index: int) -> Tensor:
-        return self._model.graph.subgraphs[self._number].numbered[index]
+        return (model := self._model.graph).numbered[model.subgraphs[self._number]][index]
 
     def _record(self, index: int) -> TensorOutline:
         return self._records.get(index) or describe(self._tensor(self._checked(index)))

@@ -12,7 +12,7 @@ from atoll.cli.inputs.sample import Sample
 from atoll.errors import InputError
 
 if TYPE_CHECKING:
-    from atoll.runtime.ports import Port
+    from atoll.compiler.ports import Port
 
 SUFFIXES = {".npy", ".npz"}
 _LARGEST_ARCHIVE = 2**31  # Bytes, unpacked. A .npy file is mapped, so it needs no limit.

@@ -14,7 +14,7 @@ from atoll.cli.model import OpenedModel
 from atoll.cli.options import InputOptions, scaling
 from atoll.cli.terminal import note
 from atoll.errors import InputError, ModelError
-from atoll.system import usable_cores
+from atoll.system.processor import usable_cores
 from atoll.tasks import heads, pixels, waveforms
 
 Reader = Callable[[Path], Iterable[Sample]]

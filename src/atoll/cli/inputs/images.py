@@ -15,7 +15,7 @@ from atoll.tasks.pixels import ImageLayout, PixelTable, Scaling
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from atoll.runtime.ports import Port
+    from atoll.compiler.ports import Port
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
 # Named, because Pillow hands some other formats to outside programs.

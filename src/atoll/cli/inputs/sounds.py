@@ -11,7 +11,7 @@ from atoll.cli.inputs.sample import Sample
 from atoll.tasks import waveforms
 
 if TYPE_CHECKING:
-    from atoll.runtime.ports import Port
+    from atoll.compiler.ports import Port
 
 SUFFIXES = {".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".m4a", ".aac", ".aif", ".aiff"}
 

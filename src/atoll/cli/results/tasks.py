@@ -14,8 +14,8 @@ from atoll.tasks import boxes, heads
 
 if TYPE_CHECKING:
     from atoll.cli.model import OpenedModel
+    from atoll.compiler.ports import Port
     from atoll.graph import Node
-    from atoll.runtime.ports import Port
     from atoll.tasks.pixels import ImageLayout
 
 Size = tuple[int, int]  # Height and width.

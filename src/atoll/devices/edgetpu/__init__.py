@@ -24,6 +24,7 @@ class EdgeTpuDevice(Device):
     """It is a candidate for every model, so the driver is imported only once a model needs it."""
 
     name = "edgetpu"
+    own_operator, own_suffix = OPERATOR, "_edgetpu"
     overhead = Cost(3e-4, 6e-4)
 
     def __init__(self, selector: str = "") -> None:
@@ -46,6 +47,8 @@ class EdgeTpuDevice(Device):
         from atoll.devices.edgetpu.binding import Binding, TensorForm
         from atoll.devices.edgetpu.package import ChipPackage
         from atoll.devices.edgetpu.schema import unwrap
+        from atoll.operators import operator_of
+        from atoll.operators.edgetpu import EdgeTpuOperator
 
         constants = [t for t in graph.tensors() if t.data is not None and t not in graph.inputs]
         tensors = [*graph.inputs, *constants, *(tensor for node in graph.nodes for tensor in node.outputs)]
@@ -56,7 +59,7 @@ class EdgeTpuDevice(Device):
         }
         nodes = []
         for position, node in enumerate(graph.nodes):
-            data = unwrap(node.attributes["custom_options"])
+            data = unwrap(operator_of(node, EdgeTpuOperator).custom_options)
             reads, writes = [numbers[t] for t in node.operands], [numbers[t] for t in node.outputs]
             Binding(ChipPackage(memoryview(data)), [ports[i] for i in reads], [ports[i] for i in writes])
             sections[f"package{position}"] = np.frombuffer(data, np.uint8)

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from atoll.errors import DeviceError
-from atoll.system import write_whole
+from atoll.system.files import write_whole
 
 NAME = "apex_latest_single_ep.bin"
 URL = f"https://github.com/google-coral/libedgetpu/raw/e35aed18fea2e2d25d98352e5a5bd357c170bd4d/driver/usb/{NAME}"

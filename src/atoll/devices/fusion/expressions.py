@@ -60,7 +60,7 @@ def substituted(term: Term, replace: Callable[[Any], Term]) -> Term:
     return visit(term)
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """With no function it is a leaf: the operand that `arguments` numbers, or with none the producer."""
 
     function: Callable[..., Any] | None
@@ -71,7 +71,7 @@ class Step(NamedTuple):
 class Recipe(NamedTuple):
     """An expression without its memory, so that layers which differ only in their numbers share code."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[Operation, ...]
     operands: int
 
     def functions(self) -> Iterator[Callable[..., Any]]:
@@ -79,19 +79,19 @@ class Recipe(NamedTuple):
 
 
 def flatten(term: Term) -> tuple[Recipe, list[View]]:
-    steps: list[Step] = []
+    steps: list[Operation] = []
     views: list[View] = []
     places: dict[Term, int] = {}
 
     def visit(term: Term) -> int:
         if term not in places:
             if isinstance(term, Expression):
-                steps.append(Step(term.function, tuple(map(visit, term.arguments)), term.settings))
+                steps.append(Operation(term.function, tuple(map(visit, term.arguments)), term.settings))
             elif isinstance(term, View):
-                steps.append(Step(None, (len(views),)))
+                steps.append(Operation(None, (len(views),)))
                 views.append(term)
             else:
-                steps.append(Step(None, ()))
+                steps.append(Operation(None, ()))
             places[term] = len(steps) - 1
         return places[term]
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -63,7 +63,7 @@ class Memory:
             for buffer in [each for buffers in used[start:end] for each in buffers if first[each] < start]:
                 last[buffer], used[end][buffer] = max(last[buffer], end), None
         self._places: dict[Storage, int] = {}
-        self._constants: list[Storage] = []
+        self.constants: dict[Storage, int] = {}
         weights = scratch = 0
         for time, buffers in enumerate(used):
             local = 0
@@ -72,7 +72,7 @@ class Memory:
                     continue
                 if buffer.data is not None:  # In the order of use, which the processor's prefetcher follows.
                     self._places[buffer] = start = _rounded(weights, ALIGNMENT if buffer.nbytes > 16 else 8)
-                    self._constants.append(buffer)
+                    self.constants[buffer] = start
                     weights = start + buffer.nbytes
                 elif buffer.local:
                     self._places[buffer], local = local, local + _rounded(buffer.nbytes + 8)
@@ -96,13 +96,20 @@ class Memory:
         """The bytes from the start of its kind of memory to a view's first element."""
         return self._places.get(view.buffer, 0) + view.offset * view.dtype.itemsize
 
-    def weights(self) -> tuple[np.ndarray, list[list[Any]]]:
+    def weights(self) -> tuple[np.ndarray, list[tuple[str, str, int, int]]]:
         """The constants' bytes, and the name, layout, offset and size of those that are the model's own."""
-        section, listing, names = np.zeros(self._weights, np.uint8), [], dict[tuple[str, str], int]()
-        for buffer in self._constants:
-            start = self._places[buffer]
+        section = np.zeros(self._weights, np.uint8)
+        for buffer, start in self.constants.items():
             section[start : start + buffer.nbytes] = np.asarray(buffer.data)
-            if buffer.name:
-                count = names[buffer.name, buffer.layout] = names.get((buffer.name, buffer.layout), 0) + 1
-                listing.append([buffer.name + f"#{count}" * (count > 1), buffer.layout, start, buffer.nbytes])
-        return section, listing
+        named = unique_names(self.constants).items()
+        return section, [(name, each.layout, self.constants[each], each.nbytes) for each, name in named]
+
+
+def unique_names(buffers: Iterable[Storage]) -> dict[Storage, str]:
+    """Of those that have one. A name that comes again in the same layout gets a number."""
+    names, counts = {}, Counter[tuple[str, str]]()
+    for buffer in buffers:
+        if buffer.name:
+            counts[key := (buffer.name, buffer.layout)] += 1
+            names[buffer] = buffer.name + f"#{counts[key]}" * (counts[key] > 1)
+    return names

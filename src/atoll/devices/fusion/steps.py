@@ -11,7 +11,7 @@ from atoll.devices.fusion import levels
 from atoll.devices.fusion.language import BOOL, F32, F64, I32, I64, U8, Pointer, Value
 from atoll.devices.fusion.levels import Level, Stored, Unrounded
 from atoll.devices.fusion.vectors import Vectors
-from atoll.operators import lookup
+from atoll.operators import Elementwise, lookup
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 INSTRUCTIONS: dict[Callable[..., Any], int] = {}  # Where a step takes about so many, not one.
@@ -150,8 +150,9 @@ def magnitude(v: Vectors, real: Value, imaginary: Value) -> Value:
 @costs(2)
 def formula(v: Vectors, *arguments: Any) -> Value:
     *values, name, attributes = arguments
-    operator: Any = lookup(name)
-    return operator.formula(v, dict(attributes), *values)
+    operator = lookup(name).having(dict(attributes))
+    assert isinstance(operator, Elementwise)
+    return operator.formula(v, *values)
 
 
 @costs(20)

@@ -14,7 +14,7 @@ from atoll.devices.fusion.language import F32, I8, I16, I32, U8, U32, Pointer, V
 from atoll.devices.fusion.language.mathematics import ROUNDER, Mathematics
 
 
-class Product(NamedTuple):
+class Multiplier(NamedTuple):
     """One way to multiply and add: each 32-bit lane of the sums gains `group` products at once."""
 
     inputs: np.dtype
@@ -47,11 +47,13 @@ class Vectors(Mathematics):
     exact_extremes: ClassVar[bool] = False  # Whether the `maximum` of floats is one instruction.
 
     stored_bytes: ClassVar[np.dtype] = U8  # What 8-bit tensors are kept as: the inputs of its byte products.
-    floats: ClassVar[Product] = Product(F32, F32, 1)
-    words: ClassVar[Product] = Product(I32, I32, 1, cycles=1.5, latency=1, temporaries=1)
-    shorts: ClassVar[Product] = Product(I16, I16, 1)
-    bytes: ClassVar[Product | None] = None
-    small_bytes: ClassVar[tuple[Product, ...]] = ()  # Those with a budget, for where there is none without.
+    floats: ClassVar[Multiplier] = Multiplier(F32, F32, 1)
+    words: ClassVar[Multiplier] = Multiplier(I32, I32, 1, cycles=1.5, latency=1, temporaries=1)
+    shorts: ClassVar[Multiplier] = Multiplier(I16, I16, 1)
+    bytes: ClassVar[Multiplier | None] = None
+    small_bytes: ClassVar[
+        tuple[Multiplier, ...]
+    ] = ()  # Those with a budget, for where there is none without.
 
     def dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
         """Add to each lane the products of its group of inputs and weights, wrapping and never saturating."""
@@ -70,7 +72,7 @@ class Vectors(Mathematics):
         self.pin(results)
         return results
 
-    def broadcasts(self, pointer: Pointer, product: Product, count: int) -> Callable[[int], Value]:
+    def broadcasts(self, pointer: Pointer, product: Multiplier, count: int) -> Callable[[int], Value]:
         """A function that gives any of `count` consecutive groups of inputs, repeated in every lane."""
         unit = pointer.view(I32) if product.group > 1 else pointer
         if product.by_lane:

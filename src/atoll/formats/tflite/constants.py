@@ -8,18 +8,18 @@ import numpy as np
 
 from atoll.errors import ModelError
 from atoll.formats.flatbuffer import NO_MEMBER, UNKNOWN_TAG, Record, unknown
-from atoll.formats.tflite.schema import NARROW_BITS
 from atoll.graph import Tensor, limits
+from atoll.graph.tensor import NARROW
 
 
 def unpack(tensor: Tensor, raw: memoryview, count: int) -> np.ndarray:
     """The first `count` stored values: a view of `raw` where NumPy can use them as they are."""
-    bits = NARROW_BITS.get(tensor.storage or "", 8 * tensor.dtype.itemsize)
+    bits = NARROW.get(tensor.storage or "", 8 * tensor.dtype.itemsize)
     needed = (count * bits + 7) // 8
     if len(raw) < needed:
         raise ModelError(f"the constant {tensor!r} needs {needed} bytes, but the file holds {len(raw)}")
     stored = np.frombuffer(raw, np.uint8, needed)
-    if tensor.storage == "BFLOAT16":
+    if tensor.storage == "bfloat16":
         return (stored.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
     if tensor.storage:
         # The first value is in the lowest bits. Moving each to the top and back extends its sign.
@@ -33,10 +33,10 @@ def unpack(tensor: Tensor, raw: memoryview, count: int) -> np.ndarray:
 
 def pack(tensor: Tensor, values: np.ndarray) -> memoryview:
     values = np.ascontiguousarray(values).reshape(-1)
-    if tensor.storage == "BFLOAT16":
+    if tensor.storage == "bfloat16":
         values = (values.view(np.uint32) >> np.uint32(16)).astype(np.uint16)
     elif tensor.storage:
-        bits = NARROW_BITS[tensor.storage]
+        bits = NARROW[tensor.storage]
         fields = np.pad(values.view(np.uint8) & np.uint8(2**bits - 1), (0, -values.size % (8 // bits)))
         shifted = fields.reshape(-1, 8 // bits) << np.arange(0, 8, bits, dtype=np.uint8)
         values = np.bitwise_or.reduce(shifted, axis=1)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from atoll.errors import ModelError
 from atoll.formats.flatbuffer import NO_MEMBER, Record, Schema
-from atoll.graph import Graph
+from atoll.graph import Model
 
 MAX_FILE_BYTES = 16 << 20  # Of one attached file, once unpacked.
 MAX_EXPORT_BYTES = 1 << 20  # Of Ultralytics' description, whose parsed form is far larger than its text.
@@ -82,7 +82,7 @@ class Metadata:
         return next((output.label_file for output in self.outputs if output.label_file), None)
 
 
-def read(graph: Graph) -> Metadata:
+def read(graph: Model) -> Metadata:
     """The metadata of a model that `atoll.load` has read. Raises ModelError if it is damaged or too large."""
     metadata = Metadata([TensorMetadata() for _ in graph.inputs], [TensorMetadata() for _ in graph.outputs])
     try:

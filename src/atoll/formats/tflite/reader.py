@@ -12,7 +12,9 @@ import numpy as np
 from atoll.errors import ModelError
 from atoll.formats.flatbuffer import OUTSIDE, UNKNOWN_TAG, Record, unknown
 from atoll.formats.tflite import attachments, constants, options, schema
+from atoll.formats.tflite.saving import SavableModel
 from atoll.graph import Graph, Node, Quantization, Signature, Tensor, limits
+from atoll.graph.tensor import NARROW
 from atoll.graph.verify import verify
 
 if TYPE_CHECKING:
@@ -42,8 +44,8 @@ def check_header(head: bytes) -> None:
         raise ModelError(f"the file is not a .tflite model: it {reason}")
 
 
-def read(data: bytes | bytearray | memoryview | mmap) -> Graph:
-    """The first graph of the model in `data`. Constants are views of that buffer."""
+def read(data: bytes | bytearray | memoryview | mmap) -> SavableModel:
+    """The model in `data`. Constants are views of that buffer."""
     view = memoryview(data).toreadonly().cast("B")
     check_header(bytes(view[:8]))
     if len(view) > limits.MAX_FILE_BYTES:
@@ -99,18 +101,20 @@ class _Reader:
             for buffer in record["buffers"] or ()
         ]
         self.operators = [(_operator_name(code), code["version"]) for code in record["operator_codes"] or ()]
-        self.graphs = [Graph([], [], [], each["name"] or "") for each in record["subgraphs"] or ()]
+        names = [each["name"] or "" for each in record["subgraphs"] or ()]
+        if not names:
+            raise ModelError("the file holds no graph")
+        self.main = SavableModel([], [], [], names[0])
+        self.graphs = [self.main, *(Graph([], [], [], name) for name in names[1:])]
         self.values: dict[tuple[int, str, int], np.ndarray] = {}
         self.allowance = limits.MAX_EXPANSION * len(data) + limits.FREE_EXPANSION
 
-    def model(self) -> Graph:
-        if not self.graphs:
-            raise ModelError("the file holds no graph")
+    def model(self) -> SavableModel:
         if any(entry["name"] == schema.COMPRESSION for entry in self.record["metadata"] or ()):
             raise unknown(f"the file's weights are compressed by its {schema.COMPRESSION}")
         for graph, record in zip(self.graphs, self.record["subgraphs"], strict=True):
             self.fill(graph, record)
-        main = self.graphs[0]
+        main = self.main
         main.subgraphs = self.graphs
         fed = {graph: set(graph.inputs) for graph in self.graphs}
         for entry in self.record["signature_defs"] or ():
@@ -149,7 +153,8 @@ class _Reader:
         entries, operators = record["tensors"] or (), record["operators"] or ()
         # Converters sometimes leave data in tensors that get their value in the run.
         written = {*(record["inputs"] or ()), *(i for each in operators for i in each["outputs"] or ())}
-        tensors = graph.numbered = [self.tensor(each, i, i in written) for i, each in enumerate(entries)]
+        tensors = [self.tensor(each, i, i in written) for i, each in enumerate(entries)]
+        self.main.numbered[graph] = tensors
         for tensor, entry in zip(tensors, entries, strict=True):
             if entry["quantization"] and entry["quantization"]["details"]:
                 self.blockwise(tensor, tensors, *entry["quantization"]["details"])
@@ -168,7 +173,7 @@ class _Reader:
             options.dtype(kind, f"tensor {name!r}"),
             variable=record["is_variable"],
             index=index,
-            storage=kind if kind in schema.NARROW_BITS else None,
+            storage=kind.lower() if kind.lower() in NARROW else None,
         )
         if -1 in signature:
             tensor.signature = tuple(
@@ -233,7 +238,8 @@ class _Reader:
         attributes = self.attributes(operator, record, where)
         if record["intermediates"]:
             attributes["intermediates"] = tuple(_pick(tensors, i, "tensor") for i in record["intermediates"])
-        node = Node(operator, inputs, outputs, attributes, (position,), version)
+        node = Node(operator, inputs, outputs, attributes, (position,))
+        self.main.versions[node] = version
         options.check_implied(node, where)
         return node
 
@@ -256,7 +262,10 @@ class _Reader:
     def signature(self, record: Record) -> Signature:
         graph = _pick(self.graphs, record["subgraph_index"], "subgraph")
         inputs, outputs = (
-            {each["name"] or "": _pick(graph.numbered, each["tensor_index"], "tensor") for each in side or ()}
+            {
+                each["name"] or "": _pick(self.main.numbered[graph], each["tensor_index"], "tensor")
+                for each in side or ()
+            }
             for side in (record["inputs"], record["outputs"])
         )
         return Signature(graph, inputs, outputs)
@@ -264,7 +273,7 @@ class _Reader:
     def bound(self, entry: bytes) -> None:
         try:
             for graph, index, maximum in json.loads(entry):
-                tensor = _pick(_pick(self.graphs, graph, "subgraph").numbered, index, "tensor")
+                tensor = _pick(self.main.numbered[_pick(self.graphs, graph, "subgraph")], index, "tensor")
                 tensor.maximum = tuple(int(size) for size in maximum)
         except (ValueError, TypeError, OverflowError, RecursionError):
             raise ModelError(f"the file is damaged: its metadata {schema.MAXIMA!r} is unreadable") from None

@@ -50,7 +50,7 @@ _TYPES: dict[str, str | np.dtype] = {
     "INT2": "int8", "UINT4": "uint8",
 }  # fmt: skip
 TYPES: dict[str, np.dtype] = {name: np.dtype(dtype) for name, dtype in _TYPES.items()}
-NARROW_BITS = {"INT4": 4, "BFLOAT16": 16, "INT2": 2, "UINT4": 4}  # The types that are widened when read.
+
 _REFUSED_TYPES = ["FLOAT8_E4M3FN", "FLOAT8_E5M2"]  # Their codes follow the others'.
 
 _ACTIVATION = "fused_activation_function:ActivationFunctionType"

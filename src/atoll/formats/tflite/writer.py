@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import numpy as np
 
 from atoll.errors import ModelError
 from atoll.formats.flatbuffer import Record, Value
 from atoll.formats.tflite import attachments, constants, options, schema
-from atoll.graph import Graph, Node, Signature, Tensor
+from atoll.graph import Graph, Model, Node, Signature, Tensor
 from atoll.graph.verify import verify
 
 T = TypeVar("T", bound=Hashable)
@@ -25,8 +25,9 @@ _TYPE_NAMES = {dtype: name for name, dtype in reversed(schema.TYPES.items())}
 
 def write(graph: Graph) -> bytes:
     """The model whose first graph this is. One that was read keeps its tensors' and graphs' numbers."""
-    verify(graph, *(signature.graph for signature in graph.signatures.values()))
-    return _Writer(graph).model()
+    model = Model.of(graph)
+    verify(model, *(signature.graph for signature in model.signatures.values()))
+    return _Writer(model).model()
 
 
 def custom_options(attributes: Mapping[str, Value]) -> bytes:
@@ -75,7 +76,7 @@ def builtin_options(node: Node) -> Record:
     for name in given.keys() - {*names, "intermediates"}:
         if name not in defaults or given[name] != defaults[name]:
             raise ModelError(
-                f"{node.operator} has no attribute {name!r}; it has {', '.join(names) or 'none'}"
+                f"a .tflite cannot say {node.operator}'s attribute {name!r}; save the net as a package"
             )
     return record
 
@@ -95,10 +96,10 @@ class _Numbering(Generic[T]):
 
 
 class _Writer:
-    def __init__(self, main: Graph) -> None:
+    def __init__(self, main: Model) -> None:
         self.main = main
         signed = (signature.graph for signature in main.signatures.values())
-        self.graphs = _Numbering([main, *main.subgraphs[1:], *signed])
+        self.graphs: _Numbering[Graph] = _Numbering([main, *main.subgraphs[1:], *signed])
         self.codes: _Numbering[tuple[str, int]] = _Numbering()
         self.tensors: dict[Graph, _Numbering[Tensor]] = {}
         self.buffers: list[bytes | memoryview] = [b""]
@@ -151,7 +152,7 @@ class _Writer:
         return len(self.buffers) - 1
 
     def subgraph(self, graph: Graph) -> Record:
-        number = self.tensors[graph] = _Numbering([*graph.numbered, *graph.tensors()])
+        number = self.tensors[graph] = _Numbering([*self.main.numbered.get(graph, ()), *graph.tensors()])
         operators = [self.operator(node, number) for node in graph.nodes]
         sparse = {tensor for node in graph.nodes if node.operator == "DENSIFY" for tensor in node.operands}
         bounded = ((tensor, tensor.maximum) for tensor in number.items if tensor.maximum is not None)
@@ -174,7 +175,7 @@ class _Writer:
             "shape": tensor.shape,
             "shape_signature": tensor.signature,
             "has_rank": not tensor.dynamic,
-            "type": tensor.storage or _TYPE_NAMES[tensor.dtype],
+            "type": (tensor.storage or "").upper() or _TYPE_NAMES[tensor.dtype],
             "is_variable": tensor.variable,
         }
         if quantization := tensor.quantization:
@@ -195,13 +196,13 @@ class _Writer:
         return record
 
     def operator(self, node: Node, number: _Numbering[Tensor]) -> Record:
-        version = node.version or _FIRST_VERSIONS.get(node.operator, 1)
+        intermediates = cast(tuple[Tensor, ...], node.attributes.get("intermediates") or ())
+        version = self.main.versions.get(node) or _FIRST_VERSIONS.get(node.operator, 1)
         record: Record = {
             "opcode_index": self.codes((node.operator, version)),
             "inputs": [-1 if tensor is None else number(tensor) for tensor in node.inputs],
             "outputs": [number(tensor) for tensor in node.outputs],
-            "intermediates": [number(tensor) for tensor in node.attributes.get("intermediates") or ()]
-            or None,
+            "intermediates": [number(tensor) for tensor in intermediates] or None,
         }
         if node.operator not in schema.CODES:
             record["custom_options"] = custom_options(node.attributes) or None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,13 +18,14 @@ from atoll.devices.fusion.lowering.rules import lowers
 from atoll.devices.fusion.lowering.tensors import carrier, held_as, zero_point
 from atoll.devices.fusion.lowering.terms import apply
 from atoll.graph import Node, Tensor
-from atoll.operators import arithmetic, lookup
+from atoll.operators import arithmetic, operator_of
 from atoll.operators.definition import Elementwise
+from atoll.operators.elementwise import Formula
 
 _FOLDED = 1 << 16  # Quantized constants up to this size are dequantized at compile time.
 
 
-class Chain(NamedTuple):
+class TableChain(NamedTuple):
     """A tensor as a function of another: its stored value for each of that one's, lowest first."""
 
     source: Tensor
@@ -37,7 +38,7 @@ def _varying(node: Node) -> list[Tensor]:
 
 
 def _refusal(node: Node) -> str | None:
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, Formula)
     tensors = (*node.operands, node.output)
     for tensor in tensors:
         if carrier(tensor) != tensor.dtype:
@@ -53,13 +54,15 @@ def _refusal(node: Node) -> str | None:
     return None
 
 
-def _chain(low: Lowering, node: Node) -> Chain | None:
+def _chain(low: Lowering, node: Node) -> TableChain | None:
     """The node's output as a function of one quantized tensor, if it is one."""
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, Formula)
     y, varying = node.output, _varying(node)
     if zero_point(y) is None or any(zero_point(each) is None or each.size != y.size for each in varying):
         return None
-    chains = {tensor: low.tables.get(tensor) or Chain(tensor, _all_of(tensor.dtype)) for tensor in varying}
+    chains = {
+        tensor: low.tables.get(tensor) or TableChain(tensor, _all_of(tensor.dtype)) for tensor in varying
+    }
     if len({chain.source for chain in chains.values()}) != 1:
         return None
     source = chains[varying[0]].source
@@ -75,7 +78,7 @@ def _chain(low: Lowering, node: Node) -> Chain | None:
     given = [(t.quantization, id(chains[t].values) if t in chains else t) for t in node.operands]
     values = low.once((node.operator, repr(node.attributes), y.dtype, y.quantization, *given), evaluate)
     length = sum(chain.length for chain in chains.values()) + (1 if operator.exact else 8)
-    return Chain(source, values, length)
+    return TableChain(source, values, length)
 
 
 @functools.cache
@@ -87,7 +90,7 @@ def _levels(stored: np.ndarray, tensor: Tensor) -> np.ndarray:
     return stored.astype(I32) - tensor.zero_point
 
 
-def _looked_up(low: Lowering, chain: Chain, y: Tensor) -> Term:
+def _looked_up(low: Lowering, chain: TableChain, y: Tensor) -> Term:
     x, values = chain.source, chain.values
     zero = x.zero_point - np.iinfo(x.dtype).min  # The index of real zero.
     if x.dtype.itemsize == y.dtype.itemsize == 1:

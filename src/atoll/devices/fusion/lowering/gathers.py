@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from atoll.devices.fusion import steps
@@ -16,9 +14,11 @@ from atoll.devices.fusion.lowering.rules import lowers
 from atoll.devices.fusion.lowering.terms import apply
 from atoll.devices.fusion.views import View
 from atoll.graph import Node
-from atoll.operators import lookup
+from atoll.operators import lookup, operator_of
+from atoll.operators.gathers import Gather
 from atoll.operators.reductions import Reducer
 from atoll.operators.registry import describe
+from atoll.operators.resizes import ResizeBilinear, ResizeNearest
 
 _LONGEST_AXIS = 1 << 20
 
@@ -79,7 +79,7 @@ def _refusal(node: Node) -> str | None:
 
 @lowers("GATHER", unless=_refusal)
 def gather(low: Lowering, node: Node) -> None:
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, Gather)
     batch, outer, size, inner, count = operator.layout(node)
     source, indices = (
         _forwards(low, low.fit(low.view(node.input(0)), (batch, outer, size, inner))),
@@ -118,7 +118,7 @@ def _resize_refusal(node: Node) -> str | None:
 
 @lowers("RESIZE_NEAREST_NEIGHBOR", unless=_resize_refusal)
 def resize_nearest(low: Lowering, node: Node) -> None:
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, ResizeNearest)
     source = _forwards(low, low.view(node.input(0)))
     offsets = operator.taps(node, 2) * source.strides[2]
     wide = _taken(low, source, 2, 3, offsets)
@@ -132,7 +132,7 @@ def resize_nearest(low: Lowering, node: Node) -> None:
 @lowers("RESIZE_BILINEAR", unless=_resize_refusal)
 def resize_bilinear(low: Lowering, node: Node) -> None:
     """Along the width and then down the height, where the vectors are as long as whole rows."""
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, ResizeBilinear)
     x, y = node.input(0), node.output
 
     def blend(source: View, axis: int) -> Term:

@@ -17,12 +17,13 @@ from atoll.devices.fusion.lowering.folding import Folded
 from atoll.devices.fusion.lowering.terms import apply
 from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
-from atoll.operators import arithmetic, lookup
+from atoll.operators import arithmetic, checks, operator_of
 from atoll.operators.geometry import Axis
+from atoll.operators.products import Product
 
 
 def refusal(node: Node) -> str | None:
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, Product)
     x, w, _ = operator.operands(node)
     if (
         x.dtype == F32
@@ -59,7 +60,7 @@ class Layer:
 
     def __init__(self, low: Lowering, node: Node) -> None:
         self.low, self.node = low, node
-        operator: Any = lookup(node.operator)
+        operator = operator_of(node, Product)
         x, w, bias = operator.operands(node)
         self.operator, self.x, self.w, self.bias = operator, x, w, bias
         self.shape = node.output.shape  # Of the sums. The last axis runs over the weights' channels.
@@ -74,7 +75,7 @@ class Layer:
         if w.data is None or (bias is not None and bias.data is None):
             return math.inf
         sizes = self.low.once((x.dtype, x.zero_point, w, axis), lambda: largest_sum(x, w, axis))
-        return float((sizes if bias is None else sizes + np.abs(bias.data.ravel().astype(float))).max())
+        return float((sizes if bias is None else sizes + np.abs(np.asarray(bias.data, float).ravel())).max())
 
     def weights(self) -> View:
         view = self.low.view(self.w)
@@ -93,7 +94,9 @@ class Layer:
                 values.astype(I16 if values.itemsize == 1 else I32) - weights.zero if weights.zero else values
             )
             bias = (
-                self.bias.data.ravel() if self.bias_included and self.bias is not None else np.zeros(1, I32)
+                np.asarray(self.bias.data).ravel()
+                if self.bias_included and self.bias is not None
+                else np.zeros(1, I32)
             )
             return Weights(values, np.resize(bias, values.shape[:2]), self.w.name)
 
@@ -149,6 +152,7 @@ class Layer:
         return self.low.constant(values, shape=self.shape)
 
     def _bias(self) -> View:
+        assert self.bias is not None
         return (
             self.low.fit(self.low.view(self.bias), self.shape[-1:])._replace(zero=None).broadcast(self.shape)
         )
@@ -180,12 +184,14 @@ class Layer:
             offsets = apply(
                 steps.multiply,
                 zeros,
-                self._by_channel(_channel_sums(self.w.data, self.operator.channel_axis(node)).astype(I32)),
+                self._by_channel(
+                    _channel_sums(np.asarray(self.w.data), self.operator.channel_axis(node)).astype(I32)
+                ),
             )
             sums = apply(
                 steps.multiply, apply(steps.convert, apply(steps.subtract, sums, offsets), dtype=F32), scales
             )
-            sums = apply(steps.multiply, sums, self._by_channel(np.array(self.w.quantization.scales, F32)))
+            sums = apply(steps.multiply, sums, self._by_channel(np.array(checks.scales(self.w).scales, F32)))
             sums = sums if self.bias is None else apply(steps.add, sums, self._bias())
         return terms.activated(sums, terms.activation(node))
 

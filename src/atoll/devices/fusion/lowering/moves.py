@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from atoll.devices.fusion.lowering import terms
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.rules import lowers
 from atoll.devices.fusion.lowering.tensors import carrier, pieces, selected, zero_point
 from atoll.devices.fusion.views import View
 from atoll.graph import Node
-from atoll.operators import lookup
+from atoll.operators import operator_of
 from atoll.operators.definition import Assembly, Selection
+from atoll.operators.moves import Move
 from atoll.operators.selections import Relabel
 
 
 def mixed(node: Node) -> str | None:
     """Levels are moved, not stored values, so all that a move touches must have one zero point."""
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, Move)
     places = range(len(node.inputs)) if operator.sources is None else operator.sources
     tensors = [*filter(None, map(node.optional, places)), *operator.targets(node)]
     # A constant that is not quantized, such as the value to pad with, is taken in the output's terms.
@@ -45,7 +44,7 @@ def _source(low: Lowering, node: Node, position: int) -> View:
 
 @lowers(Selection, unless=mixed)
 def selection(low: Lowering, node: Node) -> None:
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, Selection)
     for tensor, view in zip(node.outputs, selected(node, _source(low, node, operator.source)), strict=True):
         low.define(tensor, view)
 

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 
 from atoll.devices.fusion.expressions import Term
 from atoll.devices.fusion.lowering.layers import Layer
-from atoll.devices.fusion.lowering.windows import windows
+from atoll.devices.fusion.lowering.windows import WindowNode, windows
 from atoll.devices.fusion.views import View
+from atoll.operators import operator_of
 from atoll.operators.geometry import Axis
+from atoll.operators.products import BatchMatmul
 
 
 def convolve(
@@ -35,7 +37,7 @@ def convolution(layer: Layer) -> None:
         convolve(
             layer,
             image,
-            node.attributes["axes"],
+            WindowNode.of(node).axes,
             groups,
             lambda w: w if flat else w.transpose([4, 0, 1, 2, 3]),
         )
@@ -53,6 +55,7 @@ def fully_connected(layer: Layer) -> None:
 
 
 def batch_matmul(layer: Layer) -> None:
+    product = operator_of(layer.node, BatchMatmul)
     low, node = layer.low, layer.node
 
     def turned(view: View, turn: bool) -> View:
@@ -60,9 +63,9 @@ def batch_matmul(layer: Layer) -> None:
         return view.transpose([*range(rank - 2), rank - 1, rank - 2]) if turn else view
 
     def arrange(weights: View) -> View:
-        return turned(weights, not node.attributes["adj_y"]).inserted(len(weights.shape) - 2, 1, 1)
+        return turned(weights, not product.adj_y).inserted(len(weights.shape) - 2, 1, 1)
 
-    rows = layer.inputs(turned(low.view(layer.x), node.attributes["adj_x"]), rows=-1)
+    rows = layer.inputs(turned(low.view(layer.x), product.adj_x), rows=-1)
     pixels = node.output.shape[:-1]
     inputs = rows.broadcast((*pixels, rows.shape[-1])).inserted(len(pixels), 1)
     layer.finish(layer.sums_of(inputs, len(pixels), arrange))
@@ -70,7 +73,7 @@ def batch_matmul(layer: Layer) -> None:
 
 def depthwise_convolution(layer: Layer) -> None:
     """As a convolution with a group for each channel."""
-    image, axes = layer.inputs(layer.low.view(layer.x), rows=1), layer.node.attributes["axes"]
+    image, axes = layer.inputs(layer.low.view(layer.x), rows=1), WindowNode.of(layer.node).axes
     layer.finish(
         convolve(layer, image, axes, layer.x.shape[3], lambda weights: weights.transpose([3, 1, 2, 0]))
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,10 +16,13 @@ from atoll.devices.fusion.lowering.folding import Folded
 from atoll.devices.fusion.lowering.rules import lowers
 from atoll.devices.fusion.lowering.tensors import zero_point
 from atoll.devices.fusion.lowering.terms import apply
-from atoll.devices.fusion.lowering.windows import windows
+from atoll.devices.fusion.lowering.windows import WindowNode, windows
 from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
-from atoll.operators import arithmetic, lookup
+from atoll.operators import arithmetic, operator_of
+from atoll.operators.normalizations import Softmax
+from atoll.operators.pools import Pool
+from atoll.operators.reductions import Reducer, Sum
 
 _EXACT = 2**23  # Integers below this, and halves of them, are exact in float32.
 _FOLDS = {"REDUCE_MAX": "maximum", "REDUCE_MIN": "minimum", "REDUCE_ANY": "maximum", "REDUCE_ALL": "minimum"}
@@ -37,7 +39,7 @@ def _refusal(node: Node) -> str | None:
     if node.operator == "MEAN" and x.dtype.kind == "i" and not x.quantized:
         return "generated code has no mean of plain integers"
     if node.operator == "AVERAGE_POOL_2D" and x.quantized:
-        count = node.attributes["filter_height"] * node.attributes["filter_width"]
+        count = (window := operator_of(node, Pool)).filter_height * window.filter_width
         return "its window is too large" if count * 256**x.dtype.itemsize >= 2**31 else None
     return None if (zero_point(x) is None) == (zero_point(y) is None) else "only one side is quantized"
 
@@ -70,7 +72,7 @@ def _extreme(
 
 @lowers("SUM", "MEAN", "REDUCE_PROD", *_FOLDS, unless=_refusal, takes_expressions=True)
 def reduction(low: Lowering, node: Node) -> None:
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, Reducer)
     x, y, axes = node.input(0), node.output, operator.axes(node)
     term = low.plain(x)
     if node.operator in _FOLDS:
@@ -80,7 +82,7 @@ def reduction(low: Lowering, node: Node) -> None:
     else:
         result = _total(low, term, x, x.shape, axes)
         if x.quantized:
-            factor = terms.filled(low, operator.factor(node), y.size)
+            factor = terms.filled(low, operator_of(node, Sum).factor(node), y.size)
             result = terms.rounded(apply(steps.multiply, apply(steps.convert, result, dtype=F32), factor), y)
         elif node.operator == "MEAN":
             result = apply(steps.divide, result, terms.filled(low, float(operator.count(node)), y.size))
@@ -96,7 +98,7 @@ def _repeated(view: View, shape: Sequence[int], axis: int) -> View:
 
 @lowers("ARG_MAX", "ARG_MIN", unless=_refusal, takes_expressions=True)
 def arg_extreme(low: Lowering, node: Node) -> None:
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, Reducer)
     x, y, [axis] = node.input(0), node.output, operator.axes(node)
     count, fold = x.shape[axis], "maximum" if node.operator == "ARG_MAX" else "minimum"
     places = np.arange(count, dtype=I32).reshape(-1, *[1] * (x.rank - axis - 1))
@@ -123,9 +125,9 @@ def arg_extreme(low: Lowering, node: Node) -> None:
 
 @lowers("MAX_POOL_2D", "AVERAGE_POOL_2D", unless=_refusal)
 def pool(low: Lowering, node: Node) -> None:
-    x, y, axes, activation = node.input(0), node.output, node.attributes["axes"], terms.activation(node)
+    x, y, axes, activation = node.input(0), node.output, WindowNode.of(node).axes, terms.activation(node)
     patches = windows(low.view(x), axes)
-    if node.operator == "MAX_POOL_2D" and node.attributes["rectified"] and not low.target.exact_extremes:
+    if node.operator == "MAX_POOL_2D" and WindowNode.of(node).rectified and not low.target.exact_extremes:
         sizes = Folded(low, apply(steps.size_bits, patches), patches.shape, (4, 5), "maximum", I32)
         result: Term = apply(steps.from_bits, sizes)
     elif node.operator == "MAX_POOL_2D":
@@ -161,7 +163,7 @@ def _softmax_refusal(node: Node) -> str | None:
 
 @lowers("SOFTMAX", unless=_softmax_refusal)
 def softmax(low: Lowering, node: Node) -> None:
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, Softmax)
     x, y, axis = node.input(0), node.output, node.input(0).rank - 1
     view, rows = low.view(x), x.size // x.shape[-1]
     # A NaN that this passes over still reaches the whole row, through the sum.
@@ -180,10 +182,8 @@ def softmax(low: Lowering, node: Node) -> None:
         whole = np.float32(1) / np.float32(y.scale)
     else:
         below = apply(steps.subtract, view, greatest)
-        if node.attributes["beta"] != 1:
-            below = apply(
-                steps.multiply, below, terms.filled(low, np.float32(node.attributes["beta"]), x.size)
-            )
+        if operator.beta != 1:
+            below = apply(steps.multiply, below, terms.filled(low, np.float32(operator.beta), x.size))
         powers = low.temporary(terms.formula("EXP", below), x.shape)
         total, whole = Folded(low, powers, x.shape, [axis], "sum", F32), np.float32(1)
     share = apply(steps.divide, terms.filled(low, whole, rows), apply(steps.convert, total, dtype=F32))

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
 from atoll.devices.fusion.language import BOOL, F32, I8, I16, U8
 from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
-from atoll.operators import lookup
+from atoll.operators import Assembly, Selection, operator_of
 
 # Stand-ins lie at addresses that no process can have, one in each such span, starting from its middle.
 _FIRST, _SPAN = 1 << 60, 1 << 40
@@ -69,7 +68,7 @@ def _found(array: np.ndarray, views: Sequence[View | None]) -> tuple[int, View] 
 
 def selected(node: Node, source: View) -> list[View]:
     """The outputs of a `Selection`."""
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, Selection)
     arrays = operator.views(node, _stand_in(source, node.input(operator.source).dtype, 0))
     return [found[1] for array in arrays if (found := _found(array, [source]))]
 
@@ -78,9 +77,9 @@ def pieces(
     node: Node, out: View, inputs: Sequence[View | None]
 ) -> Iterator[tuple[View, int, View | np.ndarray]]:
     """The copies of an `Assembly`: where to, from which input, and which part of it or else what value."""
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, Assembly)
     views = [out, *inputs]
-    arrays = [
+    arrays: list = [
         None if view is None or tensor is None else _stand_in(view, tensor.dtype, number)
         for number, (view, tensor) in enumerate(zip(views, (node.output, *node.inputs), strict=True))
     ]

@@ -13,7 +13,7 @@ from atoll.devices.fusion.language import F32, I32
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.tensors import zero_point
 from atoll.graph import Node, Tensor
-from atoll.operators import arithmetic, lookup
+from atoll.operators import Elementwise, arithmetic, lookup, operator_of
 
 
 def apply(function: Callable[..., Any], *arguments: Term, **settings: Any) -> Expression:
@@ -21,9 +21,10 @@ def apply(function: Callable[..., Any], *arguments: Term, **settings: Any) -> Ex
     return Expression(function, *arguments, settings=tuple(settings.values()))
 
 
-def formula(name: str, *arguments: Term, **attributes: Any) -> Expression:
+def formula(name: str, *arguments: Term, **attributes: object) -> Expression:
     """An elementwise operator's own formula, on values that are not quantized."""
-    operator: Any = lookup(name)
+    operator = lookup(name)
+    assert isinstance(operator, Elementwise)
     chosen = tuple((key, attributes.get(key, default)) for key, default in operator.defaults.items())
     return apply(
         steps.formula if operator.exact else steps.long_formula, *arguments, name=name, attributes=chosen
@@ -56,7 +57,7 @@ def from_stored(term: Term, tensor: Tensor) -> Term:
 
 
 def activation(node: Node) -> str:
-    return node.attributes.get("fused_activation_function", "NONE")
+    return operator_of(node).activation
 
 
 def bounds(tensor: Tensor, activation: str) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,9 @@ from atoll.devices.fusion.lowering.layers import Layer, refusal
 from atoll.devices.fusion.lowering.products import convolve
 from atoll.devices.fusion.views import View, reshaped
 from atoll.graph import Node
+from atoll.operators import operator_of
 from atoll.operators.geometry import Axis
+from atoll.operators.windows import Windowed
 
 
 class _Phases(NamedTuple):
@@ -38,7 +41,7 @@ def transposed_refusal(node: Node) -> str | None:
         return "generated code needs a constant filter that is quantized as the input is"
     if not np.isfinite(w.data).all():
         return "its filter is not finite, and would spoil the outputs at the edges"
-    phases = node.attributes["stride_h"] * node.attributes["stride_w"]
+    phases = math.prod(operator_of(node, Windowed).strides()[-2:])
     return (
         "its stride is far larger than its filter" if phases > 16 * w.shape[1] * w.shape[2] else refusal(node)
     )
@@ -47,7 +50,7 @@ def transposed_refusal(node: Node) -> str | None:
 def transposed_convolution(layer: Layer) -> None:
     """Each phase of the stride is an ordinary convolution, and together they are one with more channels."""
     low, node = layer.low, layer.node
-    x, y, axes = layer.x, node.output, layer.operator.axes(node)
+    x, y, axes = layer.x, node.output, operator_of(node, Windowed).axes(node)
     forward, margins, crops = [], [], []
     for axis in axes:
         taps, first = ceiling(axis.taps, axis.stride), axis.before // axis.stride
@@ -77,11 +80,11 @@ def transposed_convolution(layer: Layer) -> None:
         ]
         image = View.new((x.shape[0], *sizes, x.shape[3]), source.dtype, source.zero)
         inside = image
-        for axis, margin in zip((1, 2), margins, strict=True):
-            end = margin + x.shape[axis]
-            for border in (inside.slice(axis, 0, margin), inside.slice(axis, end, inside.shape[axis] - end)):
+        for side, margin in zip((1, 2), margins, strict=True):
+            end = margin + x.shape[side]
+            for border in (inside.slice(side, 0, margin), inside.slice(side, end, inside.shape[side] - end)):
                 low.clear(border)
-            inside = inside.slice(axis, margin, x.shape[axis])
+            inside = inside.slice(side, margin, x.shape[side])
         low.store(source, inside)
     image = layer.inputs(image, rows=1)
     like = low.placement.new(y)

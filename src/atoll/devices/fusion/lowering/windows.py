@@ -7,21 +7,36 @@ kernel that pads for itself absorbs a PAD before it.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from atoll.devices.fusion.views import View
 from atoll.graph import Graph, Node, Tensor
-from atoll.operators import arithmetic, lookup
+from atoll.operators import arithmetic, operator_of
+from atoll.operators.assemblies import Pad
 from atoll.operators.compose import Composer
 from atoll.operators.definition import Elementwise
 from atoll.operators.geometry import Axis
 from atoll.operators.pools import Pool
 from atoll.operators.products import Product
+from atoll.operators.windows import Windowed
 
 _WINDOWED = ("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D", "AVERAGE_POOL_2D")
+
+
+@dataclass(eq=False)
+class WindowNode(Node):
+    """A windowed node once its padding is settled. Its own attributes no longer say where the windows lie."""
+
+    axes: tuple[Axis, ...] = ()
+    tile: tuple[int, ...] = ()
+    rectified: bool = False  # Its input is known not to be negative.
+
+    @staticmethod
+    def of(node: Node) -> WindowNode:
+        assert isinstance(node, WindowNode)
+        return node
 
 
 def settle_padding(
@@ -29,17 +44,14 @@ def settle_padding(
     best_tile: Callable[[Node, Sequence[Axis]], tuple[int, ...]] = lambda node, axes: (),
     pads_itself: Callable[[Node, Sequence[Axis]], bool] = lambda node, axes: False,
 ) -> Graph:
-    """Each windowed node gets its `axes`, a `tile` of outputs and, unless it pads itself, a padded input.
-
-    `rectified` says that its input is known not to be negative.
-    """
+    """Each windowed node gets its `axes`, a `tile` of outputs and, unless it pads itself, a padded input."""
     producers, consumers, returned = graph.producers(), graph.consumers(), set(graph.outputs)
     nodes: dict[Node, None] = {}
-    padded: dict[Any, Tensor] = {}
+    padded: dict[object, Tensor] = {}
     for node in graph.nodes:
         if node.operator in _WINDOWED:
-            operator: Any = lookup(node.operator)
-            x, axes, origins = node.input(0), operator.axes(node), node.origins
+            operator = operator_of(node, Windowed)
+            x, axes, origins = node.input(0), list(operator.axes(node)), node.origins
             rectified = _rectifies(producers.get(x))
             tile = best_tile(node, axes) if node.operator == "CONV_2D" else ()
             tiled = [
@@ -68,8 +80,17 @@ def settle_padding(
                     )
                     nodes.update(dict.fromkeys(add.nodes))
                 x = padded[key]
-            attributes = {**node.attributes, "axes": tuple(axes), "tile": tile, "rectified": rectified}
-            node = replace(node, inputs=[x, *node.inputs[1:]], attributes=attributes, origins=origins)
+            inputs = [x, *node.inputs[1:]]
+            node = WindowNode(
+                node.operator,
+                inputs,
+                node.outputs,
+                node.attributes,
+                origins,
+                axes=tuple(axes),
+                tile=tile,
+                rectified=rectified,
+            )
         nodes[node] = None
     return replace(graph, nodes=list(nodes))
 
@@ -78,8 +99,8 @@ def _rectifies(node: Node | None) -> bool:
     """Whether it gives floats of which none is below zero."""
     if node is None or node.outputs[0].dtype.kind != "f":
         return False
-    clamps = isinstance(lookup(node.operator), Elementwise | Product | Pool)
-    return clamps and node.attributes.get("fused_activation_function", node.operator) in ("RELU", "RELU6")
+    clamps = isinstance(operator := operator_of(node), Elementwise | Product | Pool)
+    return clamps and bool({operator.activation, node.operator} & {"RELU", "RELU6"})
 
 
 def _least(tensor: Tensor) -> np.ndarray:
@@ -90,7 +111,7 @@ def _zero_margins(node: Node) -> tuple[int, int] | None:
     """The rows above and columns to the left, if the node only puts zeros around an image."""
     if node.operator != "PAD" or node.optional(2) is not None:
         return None
-    operator: Any = lookup(node.operator)
+    operator = operator_of(node, Pad)
     batch, rows, columns, channels = operator.margins(node)
     return None if any((*batch, *channels)) else (rows[0], columns[0])
 

@@ -1,0 +1,47 @@
+"""Compiling a model for some targets, into a package."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import IO, TYPE_CHECKING
+
+from atoll.compiler import make_plan
+from atoll.compiler.candidates import Candidates
+from atoll.compiler.fallback import find_twin
+from atoll.compiler.options import Deadline, as_list
+from atoll.compiler.plan import Plan
+from atoll.devices.protocol import Options
+from atoll.store import package
+from atoll.store.source import Source
+from atoll.system.processor import TARGET_NAMES, resolve_target
+
+if TYPE_CHECKING:
+    from atoll.store.signing import Key
+
+
+def save_package(
+    source: Source,
+    options: Options,
+    file: str | os.PathLike[str] | IO[bytes],
+    private_key: Key | None = None,
+    targets: Iterable[str] | None = None,
+) -> None:
+    wanted = {
+        resolve_target(None if name is None else str(name)) for name in as_list(targets or [options.target])
+    }
+    control = Deadline(options.timeout)
+    if Candidates(options.devices).taker_of_models():
+        options = options._replace(devices=None)  # Its plans stay with it.
+
+    def compiled(model: Source, chosen: Options) -> tuple[package.Package, Plan]:
+        # The first plan that a machine can run is the one that it uses, so the best come first.
+        names = (name for name in (*TARGET_NAMES, "") if name in wanted)
+        plans = [make_plan(model, chosen._replace(target=name or None), control) for name in names]
+        choices = {name: getattr(chosen, name) for name in package.CHOICES}
+        return model.contents()._replace(choices=choices, plans=tuple(map(Plan.artifact, plans))), plans[0]
+
+    whole, plan = compiled(source, options)
+    if (twin := find_twin(source, plan, options, control)) is not None:
+        whole = whole._replace(fallback=compiled(*twin)[0])
+    package.write(whole, file, private_key)

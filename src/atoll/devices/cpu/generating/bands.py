@@ -1,0 +1,137 @@
+"""Bands: kernels that follow each other along the same rows.
+
+One task takes a few rows through all of them, and what passes between them shrinks to scratch memory that
+never leaves the cache. So softmax and layer normalisation need no kernels of their own to be fast.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from atoll.devices.cpu.generating.batches import MOST_TASKS, Batch, cut, shifts_of
+from atoll.devices.cpu.generating.costs import Costs
+from atoll.devices.fusion.kernel import Launch, ceiling
+from atoll.devices.fusion.views import Storage, View
+
+_SCRATCH_BYTES = (32 << 10, 160 << 10)  # Worth aiming for, to stay in the first and the second cache.
+Windows = dict[Storage, tuple[int, int]]
+
+
+class BandChain(NamedTuple):
+    """An axis for each of some launches, and how many units they all divide into."""
+
+    axes: tuple[int, ...]
+    units: int
+
+    def sizes(self, run: Sequence[Launch], count: int) -> list[tuple[int, int]]:
+        """Each launch's axis, and how much of it so many units are."""
+        return [
+            (axis, each.views[-1].shape[axis] // self.units * count)
+            for each, axis in zip(run, self.axes, strict=True)
+        ]
+
+
+def chains(launches: Sequence[Launch]) -> Iterator[BandChain]:
+    """For each axis of the first launch, ever longer runs from it."""
+    for first in range(launches[0].kernel.free):
+        chain = BandChain((first,), launches[0].views[-1].shape[first])
+        for end, launch in enumerate(launches[1:], 2):
+            written = {each.views[-1].buffer for each in launches[: end - 1]}
+            if chain.units == 1 or not any(view.buffer in written for view in launch.views):
+                break
+            sizes = enumerate(launch.views[-1].shape[: launch.kernel.free])
+            longer = (BandChain((*chain.axes, axis), math.gcd(chain.units, size)) for axis, size in sizes)
+            found = next(
+                (each for each in longer if each.units > 1 and _windows(launches[:end], each, 1) is not None),
+                None,
+            )
+            if found is None:
+                break
+            yield (chain := found)
+
+
+def _windows(run: Sequence[Launch], chain: BandChain, count: int) -> Windows | None:
+    """The bytes that the first `count` units touch in each buffer that passes between the launches.
+
+    None unless every unit keeps to a window of its own there, and so reads only what it wrote itself.
+    """
+    written = {launch.views[-1].buffer for launch in run}
+    passed = written.intersection(view.buffer for launch in run for view in launch.views[:-1])
+    windows: Windows = {}
+    spans: dict[Storage, int] = {}
+    for launch, (axis, size) in zip(run, chain.sizes(run, count), strict=True):
+        for view in launch.views:
+            if view.buffer in passed:
+                low, high = view.slice(axis, 0, size).extent()
+                before = windows.get(view.buffer, (low, high))
+                windows[view.buffer] = low, high = min(low, before[0]), max(high, before[1])
+                span = size * view.strides[axis] * view.dtype.itemsize
+                if spans.setdefault(view.buffer, span) != span or high - low > span:
+                    return None
+    return windows
+
+
+class _Choice(NamedTuple):
+    cycles: float
+    pieces: list[Launch]
+    cuts: list[list[tuple[int, int]]]  # From the outermost, each launch's axis and size.
+
+
+def banded(
+    run: Sequence[Launch], chain: BandChain, costs: Costs, uses: Counter[Storage], work: float
+) -> Batch:
+    """`uses` counts the views of each buffer in the whole program, and `work` is the run's cycles apart."""
+    here = Counter(view.buffer for launch in run for view in launch.views)
+    inner = {
+        each for launch in run if (each := launch.views[-1].buffer).base is None and here[each] == uses[each]
+    }
+    cycles, pieces, cuts = _best(run, chain, costs, inner, work, 1)
+    for launch, axis in zip(run, chain.axes, strict=True):
+        cycles += sum(costs.crossing(view, axis) for view in launch.views if view.buffer not in inner)
+    shifts = [
+        shifts_of(launch, own) * [not view.buffer.local for view in piece.views]
+        for launch, piece, own in zip(run, pieces, zip(*cuts, strict=True), strict=True)
+    ]
+    return Batch(pieces, shifts, len(shifts[0]), cycles)
+
+
+def _best(
+    run: Sequence[Launch], chain: BandChain, costs: Costs, inner: set[Storage], work: float, outer: int
+) -> _Choice:
+    """The best size of band, for a run that is itself one of `outer` alike."""
+    unit = _windows(run, chain, 1) or {}
+    unit_bytes = sum(high - low for buffer, (low, high) in unit.items() if buffer in inner)
+    counts = [ceiling(count, outer) for count in costs.task_counts(work)]
+    counts += [ceiling(unit_bytes * chain.units, size) for size in _SCRATCH_BYTES]
+    least = ceiling(costs.threads, outer)
+    choices = []
+    for count in sorted(
+        {ceiling(chain.units, min(max(tasks, least), MOST_TASKS // outer)) for tasks in counts}
+    ):
+        sizes, tasks = chain.sizes(run, count), outer * ceiling(chain.units, count)
+        pieces = [cut(launch, *size) for launch, size in zip(run, sizes, strict=True)]
+        local = _in_scratch(
+            pieces, {b: window for b, window in (_windows(run, chain, count) or {}).items() if b in inner}
+        )
+        choices.append(_Choice(costs.elapsed(local, tasks), local, [sizes]))
+        if count == 1 and unit_bytes > _SCRATCH_BYTES[-1] and 2 * tasks <= MOST_TASKS:
+            # One image of a batch, or one head of attention, may still be too large.
+            for finer in (each for each in chains(pieces) if len(each.axes) == len(run)):
+                deeper = _best(pieces, finer, costs, inner, work, tasks)
+                choices.append(deeper._replace(cuts=[sizes, *deeper.cuts]))
+    return min(choices, key=lambda choice: choice.cycles)
+
+
+def _in_scratch(pieces: Sequence[Launch], windows: Windows) -> list[Launch]:
+    scratch = {buffer: Storage(high - low, local=True) for buffer, (low, high) in windows.items()}
+
+    def moved(view: View) -> View:
+        if view.buffer not in scratch:
+            return view
+        start = windows[view.buffer][0] // 8 * 8  # So that it is whole elements of any type.
+        return view._replace(buffer=scratch[view.buffer], offset=view.offset - start // view.dtype.itemsize)
+
+    return [piece._replace(views=[moved(view) for view in piece.views]) for piece in pieces]

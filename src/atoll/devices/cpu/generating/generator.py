@@ -1,0 +1,171 @@
+"""A graph's way to machine code, from top to bottom."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from atoll.devices.cpu.generating import machine
+from atoll.devices.cpu.generating.batches import Batch, loops_of
+from atoll.devices.cpu.generating.costs import CYCLES_PER_SECOND, SLICE, Costs
+from atoll.devices.cpu.generating.entry import driver_image
+from atoll.devices.cpu.generating.lowering import lower
+from atoll.devices.cpu.generating.memory import CpuMemory, place_buffers, set_apart, weight_sections
+from atoll.devices.cpu.generating.schedule import TaskCutter
+from atoll.devices.cpu.generating.targets import BASELINES, TARGETS, Vectors
+from atoll.devices.cpu.running.interface import MAX_THREADS, Base, Board, Call, Description
+from atoll.devices.fusion.kernel import Kernel, Launch, Layout, Operand
+from atoll.devices.protocol import Artifact, Control, Options
+from atoll.errors import ModelError
+from atoll.graph import Graph
+
+log = logging.getLogger("atoll.cpu")
+
+Key = tuple[Kernel, tuple[Layout, ...]]
+_WORTH_A_THREAD = 400_000  # Cycles of the whole run.
+
+
+class Schedule(NamedTuple):
+    batches: list[Batch]
+    faults: list[str]  # The message of each check that they make.
+    threads: int
+
+
+def schedule(graph: Graph, target: type[Vectors], options: Options, control: Control) -> Schedule:
+    lowering = lower(graph, target, options, control)
+    threads, batches = min(options.threads, MAX_THREADS), []
+    if options.automatic_threads:
+        work = sum(map(Costs(target, 1).call, lowering.launches))
+        threads = min(threads, max(int(work / _WORTH_A_THREAD), 1))
+    for batch in TaskCutter(target, threads, lowering.launches, options.fuse).batches():
+        control.check()
+        batches.append(batch)
+    return Schedule(
+        batches, lowering.faults, min(threads, max((batch.tasks for batch in batches), default=1))
+    )
+
+
+def generate(graph: Graph, name: str, options: Options, control: Control) -> Artifact:
+    target = TARGETS[name]
+    batches, faults, threads = schedule(graph, target, options, control)
+    launches = [launch for batch in batches for launch in batch.launches]
+    keys = [key_of(launch) for launch in launches]
+    names = {key: f"kernel{number}" for number, key in enumerate(dict.fromkeys(keys))}
+    large = set_apart(batches, Base.ARRAYS + len(graph.inputs) + len(graph.outputs))
+    memory = place_buffers(batches, threads, options.reuse_buffers)
+    if options.verbosity >= 2:
+        _log_kernels(batches, iter([names[key] for key in keys]))
+    images = machine.build(_modules(names, target, options.verbosity, control), target)
+    driver = driver_image(BASELINES[target.triple])
+    starts = accumulate((image.code.size for image in images), initial=0)
+    entries = {
+        key: at + image.symbols[names[key]] for key, image, at in zip(names, images, starts, strict=False)
+    }
+    weights, listing = weight_sections(memory, large)
+    description: Description = {
+        "target": name,
+        "threads": threads,
+        "entry": driver.symbols["enter"],
+        "estimate": sum(batch.cycles for batch in batches) / CYCLES_PER_SECOND,
+        "arena": memory.arena,
+        "scratch": memory.scratch,
+        "kernels": len(images),
+        "large_weights": len(large),
+        "inputs": [(tensor.dtype.str, list(tensor.shape)) for tensor in graph.inputs],
+        "outputs": [(tensor.dtype.str, list(tensor.shape)) for tensor in graph.outputs],
+        "labels": [(launch.label, list(launch.origins)) for launch in launches],
+        "faults": faults,
+        "loops": bool(loops_of(batches)),
+        "weights": listing,
+    }
+    code = {name: image.code for name, image in zip(names.values(), images, strict=True)}
+    tables = _tables(batches, [entries[key] for key in keys], memory)
+    return Artifact(description, {**code, "driver": driver.code, **tables, **weights})
+
+
+def key_of(launch: Launch) -> Key:
+    return launch.kernel, tuple(map(Layout.of, launch.views))
+
+
+def emit(module: ir.Module, name: str, key: Key, target: type[Vectors]) -> None:
+    """kernel(operands, bases, scratch)"""
+    v, operands = target(module, name, 3), []
+    words, bases = v.parameters[0].pointer(), v.parameters[1].pointer()
+    for place, layout in enumerate(key[1]):
+        word = words[place]
+        base = v.parameters[2] if layout.local else bases[word & (1 << Base.BITS) - 1]
+        pointer = (base + (word >> Base.BITS)).pointer(layout.dtype)
+        operands.append(Operand(pointer, layout.shape, layout.strides, layout.zero, layout.indexed))
+    with v.flushing(key[0].multiplies_floats(operands)):
+        key[0].emit(v, operands)
+    v.finish()
+
+
+def _modules(
+    names: dict[Key, str], target: type[Vectors], verbosity: int, control: Control
+) -> Iterator[ir.Module]:
+    """One for each kernel, whose code then depends on no other's and is stored once for all that use it."""
+    for key, name in names.items():
+        control.check()
+        emit(module := ir.Module(), name, key, target)
+        if verbosity >= 3:
+            log.debug("IR:\n%s", module)
+        if verbosity >= 4:
+            log.debug("assembly:\n%s", machine.assembly(module, target))
+        yield module
+
+
+def _log_kernels(batches: Sequence[Batch], names: Iterator[str]) -> None:
+    for stage, batch in enumerate(batches):
+        for launch in batch.launches:
+            kind, shape = type(launch.kernel).__name__, list(launch.views[-1].shape)
+            log.debug(
+                "stage %d: %d x %s %s %s for %s", stage, batch.tasks, next(names), kind, shape, launch.label
+            )
+
+
+def _tables(batches: Sequence[Batch], addresses: Sequence[int], memory: CpuMemory) -> dict[str, np.ndarray]:
+    """The calls, where each task starts among them, each stage's first task, and where it may jump."""
+    calls, tasks, stages = [np.zeros(1, np.int64)], list[int](), list[int]()
+    words, label, open_cycles = 1, 0, float(SLICE)
+    jumps, landings = dict[int, object](), dict[object, int]()
+    for batch in batches:
+        columns = []
+        for launch, shifts in zip(batch.launches, batch.shifts, strict=True):
+            first = [
+                addresses[label],
+                Call.OPERANDS + len(launch.views),
+                label,
+                *map(memory.operand, launch.views),
+            ]
+            rows = np.tile(np.array(first, np.int64), (batch.tasks, 1))
+            rows[:, Call.OPERANDS :] += shifts << Base.BITS
+            columns.append(rows)
+            label += 1
+        block = np.concatenate(columns, axis=1)
+        # Short calls that are not shared join one task, so that the clock is not read between them.
+        if batch.tasks > 1 or open_cycles + batch.cycles > SLICE or launch.lands:
+            stages.append(len(tasks))
+            tasks += range(words, words + block.size, block.shape[1])
+            open_cycles = 0 if batch.tasks == 1 else SLICE
+        if launch.lands:
+            landings[launch.lands] = len(stages) - 1
+        if launch.jumps_to:
+            jumps[len(stages) - 1], open_cycles = launch.jumps_to, SLICE
+        open_cycles += batch.cycles
+        calls.append(block.ravel())
+        words += block.size
+    if len(tasks) >= 1 << Board.TASK_BITS:
+        raise ModelError("the model needs more tasks than the cpu device can number; split it")
+    tables = {
+        "calls": np.concatenate(calls),
+        "tasks": [*tasks, words],
+        "stages": [*stages, len(tasks)],
+        "jumps": [landings.get(jumps.get(stage), 0) for stage in range(len(stages) + 1)],
+    }
+    return {name: np.array(table, np.int64).view(np.uint8) for name, table in tables.items()}

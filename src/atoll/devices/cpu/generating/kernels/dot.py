@@ -1,0 +1,84 @@
+"""The loops around the tile of dot products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE
+from atoll.devices.cpu.generating.kernels.tile import Contraction, Pass, Rows
+from atoll.devices.cpu.generating.targets import Vectors
+from atoll.devices.fusion.expressions import Recipe
+from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
+from atoll.devices.fusion.language import F32
+from atoll.devices.fusion.recipes import instructions
+from atoll.devices.fusion.views import View, dense_strides
+
+_LONG = 20_000  # Multiply-adds.
+_MOST_PASSES = 40  # With more tiles than this to a block of weights, waiting for it once does not matter.
+
+
+@dataclass(frozen=True)
+class Dot(Kernel):
+    """After the free axes comes one of a block's channels. Operands: the contraction's, then `last`'s."""
+
+    contraction: Contraction
+    last: Recipe
+
+    def _row_axis(self, target: type[Vectors], operands: Sequence[Any]) -> tuple[float, int, Rows]:
+        shape = operands[-1].shape[: self.free]
+        choices = []
+        for axis in reversed(range(self.free)):
+            # Rows share their weights, so along any other axis a tile has only one.
+            count = 1 if operands[1].strides[axis] else shape[axis]
+            rows = self.contraction.rows(target, count)
+            choices.append((rows.cycles * math.prod(shape) / count, axis if count > 1 else -1, rows))
+        return min(choices, key=lambda choice: choice[0])
+
+    def cycles(self, target: type[Vectors], views: Sequence[View]) -> float:
+        vectors = math.prod(views[-1].shape[: self.free]) * ceiling(self.contraction.width, target.lanes)
+        return self._row_axis(target, views)[0] + vectors * instructions(self.last) / PER_CYCLE
+
+    def multiplies_floats(self, operands: Sequence[Operand]) -> bool:
+        work = math.prod(operands[-1].shape) * self.contraction.depth
+        return self.contraction.product.sums == F32 and work >= _LONG
+
+    def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
+        _, axis, rows = self._row_axis(type(v), operands)
+        contraction, shape, (inputs, weights) = self.contraction, operands[-1].shape, operands[:2]
+        others = [each for each in range(self.free) if each != axis]
+        pixels = [each for each in others if not weights.strides[each]]
+        groups = [each for each in others if weights.strides[each] and inputs.strides[each]]
+        blocks = [each for each in others if weights.strides[each] and not inputs.strides[each]]
+
+        def size(axes: Sequence[int]) -> int:
+            return math.prod(shape[each] for each in axes if each >= 0)
+
+        # The inner loop goes over one operand again and again, so that should be the smaller.
+        input_bytes = size([*pixels, axis]) * inputs.pointer.dtype.itemsize / math.prod(contraction.taps)
+        inner = (
+            blocks if size(blocks) * contraction.width * weights.pointer.dtype.itemsize < input_bytes else []
+        )
+        outer = groups + pixels if inner else groups + blocks + pixels
+        counts = [*(shape[each] for each in pixels), ceiling(size([axis]), rows.size)]
+        fetches = contraction.padded and not inner and 1 < math.prod(counts) <= _MOST_PASSES
+        with v.loops([shape[each] for each in outer]) as first:
+            for start, count in v.tiles(size([axis]), rows.size, rows.overlap):
+                with v.loops([shape[each] for each in inner]) as second:
+                    indices = dict(
+                        zip([*outer, *inner, axis], [*first.index, *second.index, start], strict=True)
+                    )
+                    here, ahead = [operand.at(placed(self.free, indices)) for operand in operands], None
+                    if fetches:
+                        tile = [
+                            *(indices[each] for each in pixels),
+                            (v.value(start) + (rows.size - 1)) / rows.size,
+                        ]
+                        number = sum(
+                            index * stride for index, stride in zip(tile, dense_strides(counts), strict=True)
+                        )
+                        ahead = Pass(number, math.prod(counts))
+                    patch, sums = contraction.accumulate(v, here, max(axis, 0), self.free, count, ahead)
+                    patch.finish(self.last, here[contraction.operands :], sums)

@@ -1,0 +1,229 @@
+"""The one tile of dot products, behind every convolution, fully connected layer and matrix product."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from atoll.devices.cpu.generating.kernels.patch import Patch, Site, cover
+from atoll.devices.cpu.generating.targets import Multiplier, Vectors
+from atoll.devices.fusion.kernel import Operand, ceiling
+from atoll.devices.fusion.language import F32, I32, I64, U8, Index, Pointer, Value
+from atoll.graph import Shape
+
+_MOST_ROWS = 14
+_LOADS_PER_CYCLE = 2
+_STREAMED_BYTES = 24  # A cycle.
+_TILE_CYCLES = 6  # To enter and leave a tile's loop.
+_TURN = 24  # Products in one turn of the inner loop, if unrolling can reach that.
+_OVERLAP_WASTE = 0.03  # The share of rows worth doing twice to save a second copy of the tile's code.
+_LINE = 64  # Bytes.
+HOLE = -0.0  # A float weight that only fills a place, in a contraction with `holes`.
+
+
+class Rows(NamedTuple):
+    cycles: float
+    size: int
+    overlap: bool
+
+
+class Pass(NamedTuple):
+    """Which of how many tiles over one block of weights this is. Each fetches its share of the next block."""
+
+    number: Index
+    total: int
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Sums for a tile of some rows by one block of channels. After their leading axes, the operands are:
+
+    - inputs: `taps`, then a run of `steps` groups of consecutive elements;
+    - weights: `taps`, `steps`, then for each channel its group;
+    - the sums' initial values;
+    - with `extras`: weights for more steps, then how many there are and each one's offset into the inputs;
+    - with `probes`: the total of each row's inputs.
+    """
+
+    product: Multiplier
+    taps: Shape
+    steps: int
+    width: int  # Channels in the block.
+    padded: bool = True  # Whether the weights have whole vectors to read.
+    extras: bool = False
+    sparse: int = 0  # If not 0, most steps are all zero and only the extras are taken, about so many.
+    holes: bool = False  # Whether some weights are `HOLE`, which must not turn an infinity or NaN into NaN.
+    careful: bool = False  # Whether it looks at each weight to see. That is slow, and seldom needed.
+
+    @property
+    def operands(self) -> int:
+        return 3 + 2 * self.extras + self.probes
+
+    @property
+    def probes(self) -> bool:
+        """Whether it skips float weights of zero, which must still make NaN of an infinity or a NaN."""
+        return bool(self.sparse) and self.product.sums == F32
+
+    @property
+    def depth(self) -> int:
+        return self.sparse or math.prod(self.taps) * self.steps
+
+    def rows(self, target: type[Vectors], count: int) -> Rows:
+        """The best way to cover so many rows."""
+        return best_rows(target, self.product, count, ceiling(self.width, target.lanes), self.depth)
+
+    def accumulate(
+        self,
+        v: Vectors,
+        operands: Sequence[Operand],
+        axis: int,
+        channel: int,
+        rows: int,
+        ahead: Pass | None = None,
+    ) -> tuple[Patch, list[Value]]:
+        """Rows lie along `axis` and channels along `channel`, which is the last of the leading axes."""
+        inputs, weights, initial = operands[:3]
+        vectors, group = cover(self.width, v.lanes, overlap=False), self.product.group
+        advance = functools.partial(self._advance, v, rows, inputs.strides[axis])
+        patch = Patch(
+            v, channel, [Site(((axis, row), (channel, at)), n) for row in range(rows) for at, n in vectors]
+        )
+        sums = patch.load(initial)
+        if not self.sparse:
+            stride, turn = weights.strides[channel + 1 + len(self.taps)], self._turn(len(sums))
+            whole, step_bytes = self.steps // turn * turn, stride * weights.pointer.dtype.itemsize
+            with v.loops(self.taps, sums) as tap:
+                x, w = (each.pointer.at(tap.index, each.strides[channel + 1 :]) for each in (inputs, weights))
+                if ahead:
+                    share = ceiling(step_bytes, ahead.total)
+                    counts = [
+                        self.steps * math.prod(self.taps[place:]) for place in range(len(self.taps) + 1)
+                    ]
+                    coming = weights.pointer.view(U8) + self.depth * step_bytes
+                    coming = coming.at((ahead.number, *tap.index), [count * share for count in counts])
+                with v.loop(whole, tap.values, step=turn) as loop:
+                    for line in range(0, turn * share, _LINE) if ahead else ():
+                        v.prefetch(coming + loop.index * share + line)
+                    here = x + loop.index * group, w + loop.index * stride
+                    loop.values = advance(stride, loop.values, *here, turn)
+                rest = x + whole * group, w + whole * stride
+                sums = tap.values = advance(stride, loop.values, *rest, self.steps - whole)
+        if self.extras:
+            more, offsets = operands[3], operands[4].pointer
+            with v.loop(offsets[0].to(I64), sums) as loop:
+                w = more.pointer.at([loop.index], more.strides[channel + 1 :])
+                sums = loop.values = advance(0, loop.values, inputs.pointer + offsets[loop.index + 1], w, 1)
+        if self.probes:
+
+            def completed() -> list[Value]:
+                zeros, listed = v.constant(0, F32), offsets[0].to(I64)
+                with v.loop(math.prod(self.taps) * self.steps + 1, [zeros] * rows, listed) as loop:
+                    x, skipped = inputs.pointer + offsets[loop.index], loop.index > listed
+                    values = [v.where(skipped, x[row * inputs.strides[axis]], 0) for row in range(rows)]
+                    loop.values = [v.multiply_add(a, 0, b) for a, b in zip(values, loop.values, strict=True)]
+                return [total + loop.values[place // len(vectors)] for place, total in enumerate(sums)]
+
+            first, *others = (operands[5].pointer[row * operands[5].strides[axis]] for row in range(rows))
+            sums = v.amended(~(v.abs(sum(others, first)) < math.inf), sums, completed)
+        if self.holes and not self.careful:
+            again = functools.partial(
+                replace(self, careful=True).accumulate, v, operands, axis, channel, rows
+            )
+            sums = v.amended(_any_nan(v, sums), sums, lambda: again()[1])
+        return patch, sums
+
+    def _advance(
+        self,
+        v: Vectors,
+        rows: int,
+        row_stride: int,
+        stride: int,
+        sums: list[Value],
+        x: Pointer,
+        w: Pointer,
+        count: int,
+    ) -> list[Value]:
+        """So many steps, written out."""
+        if not count:
+            return sums
+        sums, vectors, (_, dtype, group, chain) = (
+            list(sums),
+            cover(self.width, v.lanes, False),
+            self.product[:4],
+        )
+        repeated = [
+            functools.cache(v.broadcasts(x + row * row_stride, self.product, count)) for row in range(rows)
+        ]
+
+        @functools.cache
+        def weight(vector: int, step: int) -> Value:
+            start, real = vectors[vector]
+            loaded = (w + step * stride + start * group).load((v.lanes if self.padded else real) * group)
+            return loaded.padded(v.lanes * group).to(dtype)
+
+        def factor(row: int, vector: int, step: int) -> tuple[Value, Value]:
+            x, w = repeated[row](step), weight(vector, step)
+            return v.where(w.view(I32) == np.float32(HOLE).view(I32), 0, x) if self.careful else x, w
+
+        # The shorter side of the tile stays in registers while the other passes by, a line at a time.
+        places = np.arange(len(sums)).reshape(rows, -1)
+        lines = places if rows >= len(vectors) and not self.product.by_lane else places.T
+        for first in range(0, count, chain):
+            steps = range(first, min(first + chain, count))
+            for line in lines.tolist():
+                cells = [divmod(place, len(vectors)) for place in line]
+                factors = [[factor(row, vector, step) for step in steps] for row, vector in cells]
+                for place, total in zip(line, v.dots([sums[place] for place in line], factors), strict=True):
+                    sums[place] = total
+        return sums
+
+    def _turn(self, products: int) -> int:
+        """Steps in one turn of the inner loop."""
+        chain = self.product.chain
+        if self.careful:
+            return 1
+        if self.product.by_lane:
+            return min(16 // (self.product.group * self.product.inputs.itemsize), self.steps)
+        if self.steps * products <= 3 * _TURN or self.steps <= chain:
+            return self.steps
+        turns = range(chain, max(min(ceiling(_TURN, products), 4), chain) + 1, chain)
+        return max(
+            (turn for turn in turns if self.steps % turn == 0 or turn < self.steps // 8), default=chain
+        )
+
+
+def _any_nan(v: Vectors, values: list[Value]) -> Value:
+    """It may also hold for very large numbers. One multiply-add takes in three of the values."""
+    while len(values) > 2:
+        values = [*values[3:], v.multiply_add(*values[:3])]
+    return v.any((values[0] != values[0]) | (values[-1] != values[-1]))
+
+
+def _tile_cycles(target: type[Vectors], product: Multiplier, rows: int, vectors: int, depth: int) -> float:
+    loads = vectors + (rows / 4 if product.by_lane else rows)
+    # Loads and arithmetic share the front end, so a tile that is only just fed runs a little slower.
+    step = max(rows * vectors * product.cycles, loads / _LOADS_PER_CYCLE, product.latency) + 0.1 * loads
+    # Weights often come from the second cache, and then a tile of few rows waits for them.
+    step += 0.1 * vectors * target.lanes * 4 / _STREAMED_BYTES
+    return depth * step + _TILE_CYCLES
+
+
+@functools.lru_cache(maxsize=8192)
+def best_rows(target: type[Vectors], product: Multiplier, count: int, vectors: int, depth: int) -> Rows:
+    choices = [Rows(math.inf, 1, False)]
+    for size in range(min(count, _MOST_ROWS), 0, -1) if vectors <= product.widest else ():
+        line = min(size, vectors)
+        held = size + 2 if product.by_lane else (line + 1) * product.chain
+        if size * vectors + held + product.temporaries * max(line - 1, 1) > target.registers:
+            continue
+        tile, rest = _tile_cycles(target, product, size, vectors, depth), count % size
+        choices.append(Rows(ceiling(count, size) * tile, size, True))
+        if rest:
+            exact = count // size * tile + _tile_cycles(target, product, rest, vectors, depth)
+            choices.append(Rows(exact * (1 + _OVERLAP_WASTE), size, False))
+    return min(choices, key=lambda rows: rows.cycles)

@@ -1,0 +1,83 @@
+"""IF and WHILE whose subgraphs have static shapes, as jumps between stages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from atoll.devices.cpu.generating.kernels.jump import Jump
+from atoll.devices.cpu.generating.lowering.context import lowers
+from atoll.devices.cpu.generating.lowering.graphs import lower_into, refusal
+from atoll.devices.fusion.language import BOOL
+from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.lowering.tensors import zero_point
+from atoll.devices.fusion.views import View
+from atoll.graph import Node, Tensor
+from atoll.operators.control import subgraph
+
+
+def _alike(inner: Sequence[Tensor], outer: Sequence[Tensor]) -> bool:
+    pairs = zip(inner, outer, strict=True)
+    return all(not a.dynamic and (a.shape, zero_point(a)) == (b.shape, zero_point(b)) for a, b in pairs)
+
+
+def _refusal(node: Node) -> str | None:
+    given = node.operands[1:] if node.operator == "IF" else node.operands
+    if not all(tensor.size for tensor in given) or not (node.operator == "IF" or _alike(given, node.outputs)):
+        return "its values are empty, or change their shape or quantization"
+    for role in ("then", "else") if node.operator == "IF" else ("cond", "body"):
+        graph = subgraph(node, role)
+        if not _alike(graph.inputs, given) or not (role == "cond" or _alike(graph.outputs, node.outputs)):
+            return "its values change their shape or quantization"
+        for inner in graph.nodes:
+            if reason := refusal(inner):
+                return f"it holds {inner.operator}, and {reason}"
+    return None
+
+
+def _jump(low: Lowering, to: object, unless: View | None = None) -> None:
+    low.launch(Jump(0), [unless or low.constant(np.False_)], jumps_to=to)
+
+
+def _land(low: Lowering, label: object) -> None:
+    low.launch(Jump(0), [low.constant(np.True_)], lands=label)
+
+
+@lowers("IF", unless=_refusal)
+def branch(low: Lowering, node: Node) -> None:
+    condition, *inputs = map(low.view, node.operands)
+    outputs, otherwise, end = [low.placement.place(tensor) for tensor in node.outputs], object(), object()
+    _jump(low, otherwise, unless=condition)
+    lower_into(low.shared, subgraph(node, "then"), inputs, outputs)
+    _jump(low, end)
+    _land(low, otherwise)
+    lower_into(low.shared, subgraph(node, "else"), inputs, outputs)
+    _land(low, end)
+    low.values.update(zip(node.outputs, outputs, strict=True))
+
+
+@lowers("WHILE", unless=_refusal)
+def loop(low: Lowering, node: Node) -> None:
+    body, start, end = subgraph(node, "body"), object(), object()
+    changes = [before is not after for before, after in zip(body.inputs, body.outputs, strict=True)]
+    values = [
+        low.store(low.view(tensor), low.placement.new(tensor)) if changed else low.view(tensor)
+        for tensor, changed in zip(node.operands, changes, strict=True)
+    ]
+    # The body may read any value after it has written another, so new ones wait until it has ended.
+    following = [
+        low.placement.new(t) if changed else view
+        for t, view, changed in zip(node.operands, values, changes, strict=True)
+    ]
+    condition = View.new(subgraph(node, "cond").outputs[0].shape, BOOL)
+    _land(low, start)
+    lower_into(low.shared, subgraph(node, "cond"), values, [condition])
+    _jump(low, end, unless=condition)
+    lower_into(low.shared, body, values, following)
+    _land(low, object())  # Or a band, whose tasks overlap, could join the body to these copies.
+    for source, target in zip(following, values, strict=True):
+        low.store(source, target)
+    _jump(low, start)
+    _land(low, end)
+    low.values.update(zip(node.outputs, values, strict=True))

@@ -1,0 +1,185 @@
+"""Depthwise convolution, fused with the convolution before it where that pays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from atoll.devices.cpu.generating.kernels.depthwise import Depthwise
+from atoll.devices.cpu.generating.lowering.context import CpuLowering, lowers
+from atoll.devices.cpu.generating.lowering.layers import CpuLayer
+from atoll.devices.cpu.generating.lowering.sums import Blocks, Sums, best_blocks
+from atoll.devices.fusion.expressions import Producer, Recipe, Term, flatten, producer
+from atoll.devices.fusion.kernel import ceiling
+from atoll.devices.fusion.language import F32, I8, I32
+from atoll.devices.fusion.lowering.layers import Weights, refusal
+from atoll.devices.fusion.lowering.products import depthwise_convolution
+from atoll.devices.fusion.lowering.tensors import zero_as
+from atoll.devices.fusion.lowering.windows import WindowNode
+from atoll.devices.fusion.views import Storage, View, reshaped
+from atoll.graph import Node
+from atoll.operators.geometry import Axis
+
+_EXACT = 2**24  # Sums of integers below this are exact in float32.
+_NEAR_BYTES = 24 << 10  # Of ring and weights, which should stay in the nearest cache.
+_STORING = 2.5  # Cycles to store a vector of the input and read it back, where it is not fused.
+_SHORT_ROW = 12
+_NO_STEPS = Recipe((), 0)
+_WIDEST_RING = 64  # Taps across, each of which is unrolled.
+_FEWEST_OUTPUTS = 4
+
+
+def uses_ring(node: Node, axes: Sequence[Axis]) -> bool:
+    """Whether the depthwise kernel takes the node. What it does not is a reduction or a dense convolution."""
+    if node.operator != "DEPTHWISE_CONV_2D" or any(tensor.data is None for tensor in node.operands[1:]):
+        return False
+    x, taps = node.input(0), node.input(1).size // node.output.shape[3]
+    bias = node.optional(2)
+    small = bias is None or bias.dtype.kind == "f" or np.abs(bias.data.astype(float)).max() < 2**30  # type: ignore[union-attr]
+    narrow = x.dtype != np.int16 or (
+        node.input(1).dtype == np.int8 and taps <= 128 and small
+    )  # Sums fit int32.
+    enough = axes[0].outputs * axes[1].outputs >= _FEWEST_OUTPUTS
+    return x.shape[3] > 1 and max(axis.taps for axis in axes) <= _WIDEST_RING and narrow and enough
+
+
+class Ring(Producer):
+    def __init__(self, layer: CpuLayer, axes: Sequence[Axis]) -> None:
+        self.low = low = layer.low
+        x, target = layer.x, low.target
+        self.channels = layer.w.shape[3]
+        self.shape = (*x.shape[:3], self.channels)
+        weights = layer.weights()
+        self.weights = layer.constant_weights(
+            reshaped(weights.transpose([0, 3, 1, 2]), (1, self.channels, *layer.w.shape[1:3]))
+        )
+        before, sums = low.pending(x), None
+        if isinstance(before, Sums) and isinstance(before.weights, Weights):
+            sums = before if before.shape == (*x.shape[:3], 1, self.channels) else None
+        apart = sums.plan()[0] + _STORING * x.size / target.lanes if sums else 0.0
+        choices = []
+        # The kernel wants long rows, and a signal or a spectrogram often has its length in its columns.
+        for turned in (False, True)[: 1 + (x.shape[2] < min(x.shape[1], _SHORT_ROW))]:
+            kernel = self._kernel(layer, *(axes[::-1] if turned else axes))
+            for fused in dict.fromkeys((None, sums)):
+                cycles, blocks = self._plan(kernel, fused)
+                choices.append((cycles + (0 if fused else apart), turned, kernel, fused, blocks))
+        _, self.turned, self.kernel, fused, self.blocks = min(choices, key=lambda choice: choice[0])
+        feed = low.term(x) if fused else low.plain(x)
+        if self.channels != x.shape[3]:
+            feed = low.dense(low.view(x).inserted(4, self.channels // x.shape[3]))
+        self.sums = producer(feed)
+        self.feed = flatten(low.fitted(feed, self.shape))
+
+    def _kernel(self, layer: CpuLayer, rows: Axis, columns: Axis) -> Depthwise:
+        """All but its block's width and its recipes."""
+        x, target, values = layer.x, self.low.target, self.weights.values
+        product, zero = target.floats, None
+        if x.quantized:
+            product, zero = target.floats if layer.most() < _EXACT else target.words, 0
+            if (
+                target.bytes
+                and x.dtype.itemsize == 1
+                and rows.taps > 1
+                and np.array_equal(values.astype(I8), values)
+            ):
+                product = target.bytes
+                zero = zero_as(x, product.inputs)
+        return Depthwise(3, None, _NO_STEPS, product, zero, rows, columns, 0, _NO_STEPS)
+
+    def _plan(self, outline: Depthwise, sums: Sums | None) -> tuple[float, list[Blocks]]:
+        target, images = self.low.target, self.shape[0]
+
+        def cycles(blocks: Blocks) -> float:
+            contraction = sums.contraction(blocks.width) if sums else None
+            kernel = replace(outline, contraction=contraction, width=blocks.width)
+            out = View(Storage(0), F32, (images, blocks.number, kernel.rows.outputs), ())
+            near = 4 * math.prod(kernel.ring_shape(target.lanes))
+            if contraction:
+                near += 4 * math.prod(contraction.taps) * contraction.steps * blocks.width
+            return kernel.cycles(target, [out]) * (1 + 0.1 * min(max(near / _NEAR_BYTES - 1, 0), 2))
+
+        return best_blocks(self.channels, target.lanes, cycles)
+
+    def emit(self, expression: Term, out: View) -> None:
+        rows, columns = self.kernel.rows, self.kernel.columns
+        sizes = (columns.outputs, rows.outputs) if self.turned else (rows.outputs, columns.outputs)
+        shape = (self.shape[0], *sizes, self.channels)
+        last, views = flatten(self.low.fitted(expression, shape))
+
+        def write(out: View) -> None:
+            for blocks in self.blocks:
+                self._launch(blocks, last, [*views, out])
+
+        self.low.writable(out, shape, write)
+
+    def _ordered(self, view: View) -> View:
+        """[image, y, x, block, ...] as [image, block, row, column, ...]."""
+        return view.transpose([0, 3, 2, 1] if self.turned else [0, 3, 1, 2])
+
+    def _launch(self, blocks: Blocks, last: Recipe, views: Sequence[View]) -> None:
+        low, rows, (feed, fed) = self.low, self.kernel.rows, self.feed
+        contraction, sources = None, [view.blocks(3, *blocks) for view in fed]
+        if isinstance(self.sums, Sums):
+            contraction, operands = self.sums.operands(blocks)
+            sources = [view.spliced(3) for view in operands] + sources
+        kernel = replace(self.kernel, contraction=contraction, feed=feed, width=blocks.width, last=last)
+
+        def windows(view: View) -> View:
+            step = view.strides[2]
+            return view.spliced(
+                2, (rows.outputs, rows.stride * step), (rows.span, step), shift=-rows.before * step
+            )
+
+        free = (self.shape[0], blocks.number, rows.outputs)
+        tops = low.constant(np.arange(rows.outputs, dtype=I32) * rows.stride - rows.before, shape=free)
+        ring = View.new(kernel.ring_shape(low.target.lanes), kernel.product.sums)
+        ring.buffer.local = True
+        constants = [
+            view.inserted(0, free[0]).inserted(2, rows.outputs, kernel.columns.outputs)
+            for view in self._packed(kernel, blocks)
+        ]
+        outputs = [self._ordered(view.blocks(3, *blocks)) for view in views]
+        low.launch(
+            kernel,
+            [
+                *(windows(self._ordered(view)) for view in sources),
+                tops,
+                ring.inserted(0, *free),
+                *constants,
+                *outputs,
+            ],
+        )
+
+    def _packed(self, kernel: Depthwise, blocks: Blocks) -> tuple[View, View]:
+        """Weights [block, channel, group of rows, column], whose lanes are words, and the first sums."""
+        (start, number, width), product = blocks, kernel.product
+        lanes, chosen = (
+            ceiling(width, self.low.target.lanes) * self.low.target.lanes,
+            slice(start, start + number * width),
+        )
+        values, bias = self.weights.values[0, chosen], self.weights.bias[0, chosen]
+        if kernel.zero:
+            bias = bias - kernel.zero * values.sum((1, 2), np.int64)
+        values = (values.swapaxes(1, 2) if self.turned else values).reshape(
+            number, width, kernel.rows.taps, -1
+        )
+        # The ring's newest row is in a lane's last byte, so any unused bytes come first.
+        values = np.pad(values, [(0, 0), (0, lanes - width), (-kernel.rows.taps % product.group, 0), (0, 0)])
+        values = values.reshape(number, lanes, kernel.groups, product.group, -1).transpose(0, 2, 4, 1, 3)
+        words = np.ascontiguousarray(values, product.weights).view(product.sums)[..., 0]
+        packed = View.constant(words, name=self.weights.name, layout="blocked").transpose([0, 3, 1, 2])
+        return packed.slice(1, 0, width), self.low.constant(bias.astype(product.sums).reshape(number, width))
+
+
+@lowers("DEPTHWISE_CONV_2D", unless=refusal, takes_expressions=True)
+def depthwise(low: CpuLowering, node: Node) -> None:
+    layer, axes = CpuLayer(low, node), WindowNode.of(node).axes
+    if uses_ring(node, axes):
+        return layer.finish(Ring(layer, axes))
+    if layer.x.shape[3] > 1:
+        layer.product = None
+    depthwise_convolution(layer)

@@ -1,0 +1,28 @@
+"""Which nodes the cpu takes, and lowering all of a graph's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from atoll.devices.cpu.generating.lowering.context import RULES, CpuLowering
+from atoll.devices.cpu.generating.lowering.depthwise import uses_ring
+from atoll.devices.cpu.generating.lowering.placement import CpuPlacement
+from atoll.devices.cpu.generating.lowering.winograd import best_tile
+from atoll.devices.fusion.lowering import graphs
+from atoll.devices.fusion.lowering.context import Shared
+from atoll.devices.fusion.lowering.windows import settle_padding
+from atoll.devices.fusion.views import View
+from atoll.graph import Graph, Node
+from atoll.passes.algebra import convolve_fewer_pixels
+
+
+def refusal(node: Node) -> str | None:
+    return graphs.refusal(RULES, node)
+
+
+def lower_into(shared: Shared, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
+    graph = convolve_fewer_pixels(graph) if shared.fuse else graph
+    graph = settle_padding(graph, partial(best_tile, target=shared.target), uses_ring)
+    low = CpuLowering(shared, CpuPlacement(graph, outputs, RULES, shared.target, shared.fuse))
+    graphs.lower_nodes(low, RULES, graph, inputs, outputs)

@@ -1,0 +1,34 @@
+"""The cpu's rules for convolutions, fully connected layers and matrix products."""
+
+from __future__ import annotations
+
+from atoll.devices.cpu.generating.lowering.context import CpuLowering, lowers
+from atoll.devices.cpu.generating.lowering.layers import CpuLayer
+from atoll.devices.cpu.generating.lowering.winograd import Winograd
+from atoll.devices.fusion.lowering import products, transposed
+from atoll.devices.fusion.lowering.layers import refusal
+from atoll.devices.fusion.lowering.windows import WindowNode
+from atoll.graph import Node
+
+
+@lowers("CONV_2D", "CONV_3D", unless=refusal)
+def convolution(low: CpuLowering, node: Node) -> None:
+    layer = CpuLayer(low, node)
+    if tile := WindowNode.of(node).tile:
+        return layer.finish(layer.biased(Winograd(layer, low.view(layer.x), tile).term()))
+    products.convolution(layer)
+
+
+@lowers("FULLY_CONNECTED", unless=refusal)
+def fully_connected(low: CpuLowering, node: Node) -> None:
+    products.fully_connected(CpuLayer(low, node))
+
+
+@lowers("BATCH_MATMUL", unless=refusal)
+def batch_matmul(low: CpuLowering, node: Node) -> None:
+    products.batch_matmul(CpuLayer(low, node))
+
+
+@lowers("TRANSPOSE_CONV", unless=transposed.transposed_refusal)
+def transposed_convolution(low: CpuLowering, node: Node) -> None:
+    transposed.transposed_convolution(CpuLayer(low, node))

@@ -1,0 +1,99 @@
+"""Every pass that specialising makes, in order. Each keeps the bits, and takes time linear in the nodes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from atoll.errors import ModelError
+from atoll.graph import Graph, Model, Node
+from atoll.graph.verify import verify
+from atoll.operators.interpreter import Watch
+from atoll.passes import tidying
+from atoll.passes.choices import Choices, InputShapes, Outputs
+from atoll.passes.tracer import trace
+from atoll.passes.variables import Variables
+
+Pass = Callable[[Graph], Graph]
+
+
+def passes(model: Model, choices: Choices, watch: Watch) -> list[tuple[str, Pass]]:
+    return [
+        # These work on the model as it was stored, where shapes mean little.
+        ("number the nodes", _everywhere(tidying.number_nodes)),
+        ("gather before dequantizing", _everywhere(tidying.gather_before_dequantizing)),
+        ("drop dead nodes", _everywhere(tidying.drop_dead_nodes)),
+        ("drop needless state", lambda graph: _drop_needless_state(graph) if choices.partial else graph),
+        ("refuse unknown operators", _refuse_unknown),
+        # Variables become inputs and outputs, and branches and loops are resolved where they can be.
+        # Each node gets its shapes, and is folded, rewritten by `REWRITES`, expanded, or merged with a twin.
+        ("trace", lambda graph: _traced(graph, Variables(model), choices, watch)),
+        # This works on a pure graph with settled shapes.
+        ("flatten concatenations", _everywhere(tidying.flatten_concatenations)),
+    ]
+
+
+def specialise(
+    graph: Graph,
+    *,
+    input_shapes: InputShapes | None = None,
+    outputs: Outputs | None = None,
+    signature: str | None = None,
+    loop_timeout: float = math.inf,
+    attend: Callable[[], None] | None = None,
+    show: Callable[[str, Graph], None] | None = None,
+) -> Model:
+    """A new, verified graph with static shapes, folded constants, and state as inputs and outputs.
+
+    With `show`, the graph is also verified after each pass, and handed over with that pass's name.
+    """
+    model = Model.of(graph)
+    choices = Choices(model, signature, input_shapes, outputs)
+    graph = choices.graph
+    for name, apply in passes(model, choices, Watch(attend, loop_timeout)):
+        graph = apply(graph)
+        if show is not None:
+            show(name, graph)
+            verify(graph)
+    try:
+        verify(graph)
+    except ModelError as error:
+        raise choices.explained(error) from None
+    return choices.named(graph)
+
+
+def _everywhere(rewrite: Callable[[Graph], Iterable[Node]]) -> Pass:
+    """A pass over a graph, and once over each branch and loop body that is left in it."""
+    return lambda graph: _rewritten(graph, rewrite, {})
+
+
+def _rewritten(graph: Graph, rewrite: Callable[[Graph], Iterable[Node]], done: dict[Graph, Graph]) -> Graph:
+    if graph not in done:
+        nodes = list(rewrite(graph))
+        for position, node in enumerate(nodes):
+            if node.subgraphs:
+                inner = {
+                    k: _rewritten(v, rewrite, done)
+                    for k, v in node.attributes.items()
+                    if isinstance(v, Graph)
+                }
+                nodes[position] = replace(node, attributes=node.attributes | inner)
+        done[graph] = Graph(graph.inputs, graph.outputs, nodes, graph.name, graph.states)
+    return done[graph]
+
+
+def _drop_needless_state(graph: Graph) -> Graph:
+    return replace(graph, nodes=tidying.without_needless_state(graph))
+
+
+def _refuse_unknown(graph: Graph) -> Graph:
+    tidying.refuse_unknown(Model.of(graph).graphs())
+    return graph
+
+
+def _traced(graph: Graph, variables: Variables, choices: Choices, watch: Watch) -> Graph:
+    try:
+        return trace(graph, choices.inputs, variables, watch)
+    except ModelError as error:
+        raise choices.explained(error) from None

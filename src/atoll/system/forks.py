@@ -1,0 +1,79 @@
+"""What keeps atoll usable in a forked child, which has the parent's locks but not its threads."""
+
+from __future__ import annotations
+
+import _imp
+import os
+import sys
+import time
+from _thread import LockType, get_ident
+from types import FrameType
+from typing import Protocol
+from weakref import WeakValueDictionary
+
+IMPORT_PATIENCE = 30.0  # Seconds, after which an import is taken to be waiting for the fork itself.
+
+
+class Threaded(Protocol):
+    def forget_threads(self) -> None:
+        """Make new locks, and drop whatever other threads were doing."""
+
+
+_threaded: WeakValueDictionary[int, Threaded] = WeakValueDictionary()
+
+
+def survive_fork(owner: Threaded) -> None:
+    """Have an object forget the parent's threads in each child."""
+    _threaded[id(owner)] = owner
+
+
+def hold_over_fork(lock: LockType) -> None:
+    """Make each fork wait for whoever has this lock, which guards something that cannot be made anew."""
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def _imports_for_atoll(frame: FrameType | None) -> bool:
+    """Whether this stack is within the import of a module of atoll's, or of one that atoll asked for."""
+    importing = False
+    while frame is not None:
+        module = frame.f_globals.get("__name__")
+        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            importing, module = True, frame.f_locals.get("name")
+        if importing and isinstance(module, str) and module.partition(".")[0] == "atoll":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _finish_imports() -> None:
+    """A module that another thread is half way through would stay so in the child, and locked.
+
+    Python has no public way to see such imports or to hold new ones back. Its own `fork` takes this lock.
+    """
+    here, end = get_ident(), time.monotonic() + IMPORT_PATIENCE
+    _imp.acquire_lock()
+    while time.monotonic() < end and any(
+        _imports_for_atoll(frame) for thread, frame in sys._current_frames().items() if thread != here
+    ):
+        # `logging` may have taken its lock for this fork already, and many imports make a logger.
+        logs = getattr(sys.modules.get("logging"), "_lock", None)
+        held = [logs] if logs is not None and logs._is_owned() else []
+        _imp.release_lock()
+        try:
+            for lock in held:
+                lock.release()
+            time.sleep(0.002)
+        finally:
+            for lock in held:
+                lock.acquire()
+            _imp.acquire_lock()
+
+
+def _in_child() -> None:
+    _imp.release_lock()
+    for reference in _threaded.valuerefs():
+        if (owner := reference()) is not None:
+            owner.forget_threads()
+
+
+os.register_at_fork(before=_finish_imports, after_in_parent=_imp.release_lock, after_in_child=_in_child)
