@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from atoll.devices import registry
 from atoll.store import shelves
 from atoll.store.signing import generate_keys
+from atoll.system import nvidia
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -40,3 +41,9 @@ def model(tmp_path):
 
     (path := tmp_path / "model.tflite").write_bytes(dense())
     return path
+
+
+@pytest.fixture(autouse=True)
+def no_gpu_by_default(monkeypatch):
+    """Tests of the default devices mean the same on a machine with a GPU."""
+    monkeypatch.setattr(nvidia, "has_gpu", lambda: False)

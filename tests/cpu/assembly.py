@@ -6,7 +6,8 @@ import numpy as np
 from llvmlite import ir
 
 import atoll
-from atoll.devices.cpu.generating import generator, machine
+from atoll.devices.cpu.generating import generator
+from atoll.devices.fusion import llvm
 from atoll.devices.protocol import NEVER, Control, Options
 from atoll.passes.order import specialise
 
@@ -41,7 +42,7 @@ def kernels(graph, target):
     for key in dict.fromkeys(generator.key_of(launch) for batch in batches for launch in batch.launches):
         module = ir.Module()
         generator.emit(module, "kernel", key, target)
-        yield key[0], machine.assembly(module, target)
+        yield key[0], llvm.assembly(module, target)
 
 
 def instructions(assembly):

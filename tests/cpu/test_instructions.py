@@ -6,11 +6,11 @@ import re
 import pytest
 from llvmlite import ir
 
-from atoll.devices.cpu.generating import machine
 from atoll.devices.cpu.generating.driver import Driver
 from atoll.devices.cpu.generating.kernels.depthwise import Depthwise
 from atoll.devices.cpu.generating.kernels.dot import Dot
 from atoll.devices.cpu.generating.targets import BASELINES, TARGETS
+from atoll.devices.fusion import llvm
 from atoll.devices.fusion.language import F32, I8, I16, I32, U8
 from atoll.system.processor import NEEDS
 from tests.cpu import assembly
@@ -98,7 +98,7 @@ def test_no_instruction_needs_more_than_the_target_asks_of_the_processor(name):
 def test_the_driver_runs_on_any_processor(name):
     module = ir.Module()
     Driver(module, TARGETS[name])
-    assert not extensions_in(machine.assembly(module, TARGETS[name]), NEEDS[name][0])
+    assert not extensions_in(llvm.assembly(module, TARGETS[name]), NEEDS[name][0])
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -123,7 +123,7 @@ def assembled(name, write, *dtypes):
     assert {each.removeprefix(PREFIX) for each in module.globals if each.startswith(PREFIX)} <= set(
         INSTRUCTIONS
     )
-    return "\n".join(assembly.instructions(machine.assembly(module, target)))
+    return "\n".join(assembly.instructions(llvm.assembly(module, target)))
 
 
 # LLVM prints operands in the reverse of the order in Intel's manual.

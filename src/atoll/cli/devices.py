@@ -22,6 +22,7 @@ MOST_DIFFERENCE = 0.5
 def devices() -> None:
     """List the devices, and whether each is free."""
     import atoll
+    from atoll.devices.cuda.diagnosis import survey
     from atoll.devices.edgetpu import chips, diagnosis
     from atoll.system import processor
 
@@ -30,6 +31,7 @@ def devices() -> None:
         "cpu": f"{processor.processor_name()}, {processor.usable_cores()} cores, "
         + processor.resolve_target(None),
         "reference": "NumPy; slow, and the definition of every result",
+        "cuda": "; ".join(survey()),
     }
     rows = []
     for device in atoll.list_devices():
@@ -43,6 +45,7 @@ def devices() -> None:
 
 def doctor() -> None:
     """Explain what atoll finds on this machine, and what to do about it."""
+    from atoll.devices.cuda.diagnosis import survey
     from atoll.devices.edgetpu import chips, diagnosis
     from atoll.devices.manager import version
     from atoll.store import shelves
@@ -71,6 +74,11 @@ def doctor() -> None:
         say(f"  It is not used, so every start compiles: {problem}. ATOLL_CACHE_DIR names another.")
     else:
         say(f"  {len(sizes)} files, {size(sum(sizes))} of at most {size(shelves.limit())}")
+
+    say()
+    say("NVIDIA GPU:")
+    for line in survey():
+        say(f"  {line}")
 
     found = chips.find()
     say()

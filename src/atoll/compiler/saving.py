@@ -12,6 +12,7 @@ from atoll.compiler.fallback import find_twin
 from atoll.compiler.options import Deadline, as_list
 from atoll.compiler.plan import Plan
 from atoll.devices.protocol import Options
+from atoll.devices.registry import SETTLED
 from atoll.store import package
 from atoll.store.source import Source
 from atoll.system.processor import TARGET_NAMES, resolve_target
@@ -36,8 +37,11 @@ def save_package(
 
     def compiled(model: Source, chosen: Options) -> tuple[package.Package, Plan]:
         # The first plan that a machine can run is the one that it uses, so the best come first.
-        names = (name for name in (*TARGET_NAMES, "") if name in wanted)
-        plans = [make_plan(model, chosen._replace(target=name or None), control) for name in names]
+        each = [chosen._replace(target=name or None) for name in (*TARGET_NAMES, "") if name in wanted]
+        plans = [make_plan(model, one, control) for one in each]
+        if chosen.devices is None and any(step.device not in SETTLED for step in plans[0]):
+            # This machine has an accelerator that nobody asked for, and that the next may lack.
+            plans += [make_plan(model, one._replace(devices=SETTLED), control) for one in each]
         choices = {name: getattr(chosen, name) for name in package.CHOICES}
         return model.contents()._replace(choices=choices, plans=tuple(map(Plan.artifact, plans))), plans[0]
 

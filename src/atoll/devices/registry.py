@@ -7,6 +7,7 @@ from importlib import import_module
 
 from atoll.devices.protocol import Device
 from atoll.errors import DeviceError, InputError
+from atoll.system import nvidia
 
 ENTRY_POINTS = "atoll.devices"
 # These compute in this process, so they are always there, and the rest fall back to them.
@@ -22,6 +23,7 @@ _BUILT_IN = {
     "cpu": "CpuDevice",
     "reference": "ReferenceDevice",
     "edgetpu": "EdgeTpuDevice",
+    "cuda": "CudaDevice",
     "delegate": "DelegateDevice",
     "service": "ServiceDevice",
 }
@@ -39,8 +41,17 @@ def register_device(name: str, factory: Factory, *, default: bool = False) -> No
         _defaults[name] = None
 
 
+def _offers_gpu() -> bool:
+    """Whether the cuda device is worth asking. This loads neither its driver nor its bindings."""
+    if not nvidia.has_gpu():
+        return False
+    from importlib.util import find_spec
+
+    return bool(find_spec("cuda") and find_spec("cuda.bindings"))
+
+
 def default_names() -> list[str]:
-    return ["edgetpu", *_defaults, *HOST]
+    return ["edgetpu", *_defaults, *["cuda"] * _offers_gpu(), *HOST]
 
 
 def names() -> list[str]:

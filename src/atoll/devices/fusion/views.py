@@ -33,6 +33,17 @@ def dense_strides(shape: Sequence[int]) -> Shape:
     return tuple(reversed(strides))
 
 
+def merged_axes(axes: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The fewest (size, stride) pairs that visit the same elements in the same order."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in axes:
+        if merged and merged[-1][1] == size * stride:
+            merged[-1] = merged[-1][0] * size, stride
+        elif size != 1:
+            merged.append((size, stride))
+    return merged
+
+
 class View(NamedTuple):
     """Element `i` lies at `offset + sum(i * strides)`, all counted in elements."""
 
@@ -108,14 +119,7 @@ class View(NamedTuple):
         )
 
     def runs(self) -> list[tuple[int, int]]:
-        """The fewest axes that visit the same elements in the same order."""
-        merged: list[tuple[int, int]] = []
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if merged and merged[-1][1] == size * stride:
-                merged[-1] = merged[-1][0] * size, stride
-            elif size != 1:
-                merged.append((size, stride))
-        return merged
+        return merged_axes(self.axes)
 
     def reshape(self, shape: Sequence[int]) -> View | None:
         """None if that would take a copy."""

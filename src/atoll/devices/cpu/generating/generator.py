@@ -19,6 +19,7 @@ from atoll.devices.cpu.generating.memory import CpuMemory, place_buffers, set_ap
 from atoll.devices.cpu.generating.schedule import TaskCutter
 from atoll.devices.cpu.generating.targets import BASELINES, TARGETS, Vectors
 from atoll.devices.cpu.running.interface import MAX_THREADS, Base, Board, Call, Description
+from atoll.devices.fusion import llvm
 from atoll.devices.fusion.kernel import Kernel, Launch, Layout, Operand
 from atoll.devices.protocol import Artifact, Control, Options
 from atoll.errors import ModelError
@@ -116,7 +117,7 @@ def _modules(
         if verbosity >= 3:
             log.debug("IR:\n%s", module)
         if verbosity >= 4:
-            log.debug("assembly:\n%s", machine.assembly(module, target))
+            log.debug("assembly:\n%s", llvm.assembly(module, target))
         yield module
 
 

@@ -221,15 +221,16 @@ class Pointer:
         return Value(self.code, self.code.builder.ptrtoint(self.ir, ir_type(I64)), I64)
 
     def _alignment(self, known: int) -> int:
-        return max(known, self.dtype.itemsize) if self.code.aligned else 1
+        """Unless it is known, it is that of one element."""
+        return (known or self.dtype.itemsize) if self.code.aligned else 1
 
-    def load(self, lanes: int = 1, alignment: int = 1) -> Value:
+    def load(self, lanes: int = 1, alignment: int = 0) -> Value:
         loaded = self.code.builder.load(
             self.ir, align=self._alignment(alignment), typ=ir_type(self.dtype, lanes)
         )
         return Value(self.code, loaded, self.dtype, lanes)
 
-    def store(self, value: Value, alignment: int = 1) -> None:
+    def store(self, value: Value, alignment: int = 0) -> None:
         assert value.dtype.itemsize == self.dtype.itemsize, (value.dtype, self.dtype)
         self.code.builder.store(value.ir, self.ir, align=self._alignment(alignment))
 

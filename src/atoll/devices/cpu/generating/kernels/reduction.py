@@ -12,6 +12,7 @@ import numpy as np
 from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE, Walk, access_cost, walk_along
 from atoll.devices.cpu.generating.kernels.patch import GROUP, Patch, Site, cover
 from atoll.devices.cpu.generating.targets import Vectors
+from atoll.devices.fusion import folds
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
 from atoll.devices.fusion.language import BOOL, I32, Value
@@ -48,13 +49,8 @@ class Reduction(Kernel):
         """Whether it takes the minimum of the negated terms, which is shorter on x86."""
         return self.fold == "maximum" and self.dtype.kind == "f" and not v.exact_extremes
 
-    def _identity(self, v: Vectors) -> float:
-        if self.fold in ("sum", "product"):
-            return int(self.fold == "product")
-        if self.dtype.kind == "f":
-            return math.inf if self.fold == "minimum" or self._mirrored(v) else -math.inf
-        limits = np.iinfo(self.dtype)
-        return limits.max if self.fold == "minimum" else limits.min
+    def _kind(self, v: Vectors) -> str:
+        return "minimum" if self._mirrored(v) else self.fold
 
     def _terms(self, patch: Patch, operands: Sequence[Operand]) -> list[Any]:
         terms = patch.evaluate(self.body, operands)
@@ -64,11 +60,7 @@ class Reduction(Kernel):
         return [_flipped(term) for term in terms] if self._mirrored(patch.v) else terms
 
     def _combine(self, v: Vectors, total: Value, term: Any) -> Value:
-        if isinstance(term, tuple):
-            return v.multiply_add(term[0], term[1], total)
-        if self.fold in ("sum", "product"):
-            return total + term if self.fold == "sum" else total * term
-        return getattr(v, "minimum" if self._mirrored(v) else self.fold)(total, term)
+        return folds.combine(v, self._kind(v), total, term)
 
     def _plan(self, lanes: int, operands: Sequence[Any]) -> tuple[float, Walk, int | None]:
         """Its instructions, its walk over the free axes, and any inner axis that vectors lie along."""
@@ -109,7 +101,9 @@ class Reduction(Kernel):
             )
 
     def _start(self, patch: Patch, count: int) -> list[Value]:
-        return [patch.v.constant(self._identity(patch.v), self.dtype, patch.lanes)] * count
+        return [
+            patch.v.constant(folds.identity(self._kind(patch.v), self.dtype), self.dtype, patch.lanes)
+        ] * count
 
     def _down(self, patch: Patch, body: Sequence[Operand]) -> list[Value]:
         """Each lane is a result of its own."""

@@ -1,0 +1,1 @@
+"""From a graph to PTX. `generator.py` reads from top to bottom."""

@@ -1,0 +1,1 @@
+"""Loading PTX and launching it. Nothing here needs LLVM."""
