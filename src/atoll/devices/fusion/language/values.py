@@ -5,13 +5,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Union
+from typing import Any, ClassVar, Protocol, Union
 
 import numpy as np
 from llvmlite import ir
-
-if TYPE_CHECKING:
-    from atoll.devices.fusion.language.code import Code
 
 BOOL, U8, I8, I16, I32, U32, I64, U64, F16, F32, F64 = map(
     np.dtype, ("?", "u1", "i1", "i2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")
@@ -81,13 +78,24 @@ def _comparison(symbol: str) -> Any:
     return compare
 
 
+class Owner(Protocol):
+    """What a value needs of the `Code` that it belongs to."""
+
+    aligned: ClassVar[bool]
+    builder: ir.IRBuilder
+
+    def constant(self, number: float, dtype: np.dtype, lanes: int = 1) -> Value: ...
+    def value(self, value: object, dtype: np.dtype = I64) -> Value: ...
+    def alike(self, *values: object) -> list[Value]: ...
+
+
 class Value:
     """A scalar (one lane) or a vector. Beside a vector, a scalar or a number fills every lane."""
 
     __slots__ = ("code", "dtype", "ir", "lanes")
     __array_ufunc__ = None  # So that a NumPy scalar on the left defers to these operators.
 
-    def __init__(self, code: Code, value: ir.Value, dtype: np.dtype, lanes: int = 1) -> None:
+    def __init__(self, code: Owner, value: ir.Value, dtype: np.dtype, lanes: int = 1) -> None:
         self.code, self.ir, self.dtype, self.lanes = code, value, dtype, lanes
 
     def like(self, value: ir.Value) -> Value:
@@ -191,7 +199,7 @@ class Pointer:
 
     __slots__ = ("base", "code", "dtype", "offset")
 
-    def __init__(self, code: Code, base: ir.Value, dtype: np.dtype, offset: int = 0) -> None:
+    def __init__(self, code: Owner, base: ir.Value, dtype: np.dtype, offset: int = 0) -> None:
         self.code, self.base, self.dtype, self.offset = code, base, dtype, offset
 
     def __add__(self, elements: Index) -> Pointer:
