@@ -12,10 +12,12 @@ import atoll.compiler
 from atoll.compiler.signing import generate_keys
 from atoll.devices import cpu
 from atoll.store import container, package
+from atoll.store.source import Source
 from atoll.system import memory, processor
 from tests.deployment import X, answer, dense, output_of, start
 from tests.store import fuzz_packages
 
+SAVED = Path(__file__).parent / "packages"
 FOREIGN = "neon" if "x86-64" in cpu.targets_here() else "avx2"
 
 
@@ -174,10 +176,21 @@ def test_version_alignment_byte_order_and_checksum_are_checked(signed, at, value
 
 def test_a_version_1_package_still_runs():
     """It was signed by an earlier generator. Its model doubles four numbers and adds one."""
-    here = Path(__file__).parent
-    for key in (None, here / "version1.pem"):
-        net = atoll.compile(here / "version1.atoll", public_key=key)
+    for key in (None, SAVED / "version1.pem"):
+        net = atoll.compile(SAVED / "version1.atoll", public_key=key)
         assert net.run(np.float32([0, 1, 2, 3]))[0].tolist() == [1, 3, 5, 7]
+
+
+@pytest.mark.parametrize("version", range(1, container.VERSION + 1))
+@pytest.mark.parametrize("verified", [False, True])
+def test_each_version_keeps_its_shapes_and_its_twin(version, verified):
+    """The model is 2x + 1, compiled for three rows. Its twin is 3x + 1, so that they can be told apart."""
+    path, x = SAVED / f"version{version}_twin.atoll", np.ones((3, 4), np.float32)
+    key = path.with_suffix(".pem") if verified else None
+    net = atoll.compile(path, public_key=key)
+    assert net.inputs[0].shape == x.shape and (net.run(x)[0] == 3).all()
+    again = Source(saved(path, public_key=key))
+    assert (atoll.compile(again.twin).run(x)[0] == 4).all()
 
 
 def test_mutated_packages_run_or_are_refused(keys):
