@@ -12,6 +12,7 @@ from atoll.graph.verify import verify
 from atoll.operators.interpreter import Watch
 from atoll.passes import tidying
 from atoll.passes.choices import Choices, InputShapes, Outputs
+from atoll.passes.layout import cancel_transposes
 from atoll.passes.tracer import trace
 from atoll.passes.variables import Variables
 
@@ -29,7 +30,8 @@ def passes(model: Model, choices: Choices, watch: Watch) -> list[tuple[str, Pass
         # Variables become inputs and outputs, and branches and loops are resolved where they can be.
         # Each node gets its shapes, and is folded, rewritten by `REWRITES`, expanded, or merged with a twin.
         ("trace", lambda graph: _traced(graph, Variables(model), choices, watch)),
-        # This works on a pure graph with settled shapes.
+        # These work on a pure graph with settled shapes.
+        ("cancel transposes", _everywhere(cancel_transposes)),
         ("flatten concatenations", _everywhere(tidying.flatten_concatenations)),
     ]
 

@@ -24,19 +24,19 @@ def reshape_once(node: Node, producers: Producers, add: Composer) -> Tensor | No
     x, before = node.input(0), producers.get(node.input(0))
     if before is not None and before.operator in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS"):
         first = before.input(0)
-        if _alike(first, x, node.output) and not first.dynamic:
+        if alike(first, x, node.output) and not first.dynamic:
             return _reshaped(add, first, node.output)
-    return x if x.shape == node.output.shape and _alike(x, node.output) else None
+    return x if x.shape == node.output.shape and alike(x, node.output) else None
 
 
 def cast_to_itself(node: Node, producers: Producers, add: Composer) -> Tensor | None:
-    return node.input(0) if _alike(node.input(0), node.output) else None
+    return node.input(0) if alike(node.input(0), node.output) else None
 
 
 def gather_as_slice(node: Node, producers: Producers, add: Composer) -> Tensor | None:
     """Consecutive constant indices, such as the counter of an unrolled loop."""
     x, indices, gather = node.input(0), node.input(1).data, operator_of(node, Gather)
-    if indices is None or gather.batch_dims or not _alike(x, node.output):
+    if indices is None or gather.batch_dims or not alike(x, node.output):
         return None
     axis, start = gather.axis % x.rank, int(indices.flat[0])
     stop = start + indices.size
@@ -48,7 +48,7 @@ def gather_as_slice(node: Node, producers: Producers, add: Composer) -> Tensor |
 def slice_of_concatenation(node: Node, producers: Producers, add: Composer) -> Tensor | None:
     """Read from the pieces themselves, so that a loop's tensor array is not copied at each step."""
     x = node.input(0)
-    if not _alike(x, node.output) or any(tensor.data is None for tensor in node.operands[1:]):
+    if not alike(x, node.output) or any(tensor.data is None for tensor in node.operands[1:]):
         return None
     axis = joined_axis(producers.get(x))
     span = None if axis is None else _span(node, axis)
@@ -98,7 +98,7 @@ def dilated_convolution(node: Node, producers: Producers, add: Composer) -> Tens
     plain = window.padding == "VALID" and window.strides() == window.dilations() == [1, 1]
     # A dynamic-range convolution quantizes image by image, and the rearranged images are other ones.
     hybrid = x.dtype.kind == "f" and weights.dtype.kind != "f"
-    copies = _alike(x, spread.output) and _alike(convolution.output, node.output)
+    copies = alike(x, spread.output) and alike(convolution.output, node.output)
     undone = node.input(1).data
     if not plain or hybrid or not copies or undone is None or not np.array_equal(block, undone):
         return None
@@ -123,12 +123,12 @@ def joined_axis(node: Node | None) -> int | None:
     """The axis of a static concatenation that only copies."""
     if node is None or node.operator != "CONCATENATION" or node.output.dynamic:
         return None
-    if not _alike(node.output, *node.operands):
+    if not alike(node.output, *node.operands):
         return None
     return operator_of(node, Concatenation).axis % node.output.rank if node.output.rank else None
 
 
-def _alike(first: Tensor, *others: Tensor) -> bool:
+def alike(first: Tensor, *others: Tensor) -> bool:
     """Whether stored values mean the same in all, wherever they lie."""
     if first.quantization is not None and first.quantization.per_channel:
         return False
