@@ -7,17 +7,20 @@ from pathlib import Path
 
 import pytest
 
+from atoll.compiler.options import Deadline
+from atoll.devices.service import connection, messages
+
 pytest.importorskip("zmq")
 
 
 class Service:
     """A real `atoll serve`, with both of its endpoints in a folder of its own."""
 
-    def __init__(self, folder, *options, **variables):
+    def __init__(self, folder, *options, prelude="", **variables):
         self.folder, self.log = Path(folder), Path(folder, "log")
         self.endpoint, self.frigate = f"ipc://{folder}/atoll", f"ipc://{folder}/frigate"
         self.devices = [f"service:{self.endpoint}"]
-        self.command = [sys.executable, "-c", "from atoll.cli import main; main()", "serve"]
+        self.command = [sys.executable, "-c", f"{prelude}\nfrom atoll.cli import main; main()", "serve"]
         self.command += ["--endpoint", self.endpoint, "--frigate", self.frigate, *map(str, options)]
         self.variables = variables
         self.start()
@@ -32,6 +35,13 @@ class Service:
             assert self.process.poll() is None, self.log.read_text()
             assert time.monotonic() < deadline
             time.sleep(0.02)
+
+    def status(self):
+        return connection.exchange(self.endpoint, messages.STATUS, None, Deadline(30), 0)[0]
+
+    def counts(self, name):
+        """What the status says of the models of this name."""
+        return next(model for model in self.status()["models"] if model["name"] == name)
 
     def megabytes(self, name="VmRSS"):
         """Its memory now, or with VmHWM at its peak."""

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from atoll.cli import devices, execute, inspection, measure, packages, run, serve, verify
+from atoll.cli import devices, execute, inspection, measure, packages, run, serve, status, verify
 from atoll.version import __version__
 
 app = typer.Typer(
@@ -46,3 +46,4 @@ app.command()(devices.firmware)
 app.command()(devices.check_coral)
 app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
 app.command()(serve.serve)
+app.command()(status.status)

@@ -1,18 +1,25 @@
 """`atoll serve`: own this machine's devices, and run other programs' models on them."""
 
+import math
 import os
 import signal
 import sys
-import time
+import threading
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from atoll.cli.options import ClassesOption, HeadOption, MeanOption, StdOption, scaling
 from atoll.cli.terminal import explain, note
 from atoll.errors import DeviceError
+
+if TYPE_CHECKING:
+    from atoll.service.listener import Listener
+    from atoll.service.store import Resources
 
 
 def serve(
@@ -46,6 +53,9 @@ def serve(
         ),
     ] = None,
     max_models: Annotated[int, typer.Option(min=1, help="Kept in memory, for each endpoint.")] = 32,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics there, at /metrics.")
+    ] = None,
 ) -> None:
     """Share the devices and the scheduler between programs, Frigate among them."""
     import logging
@@ -53,11 +63,14 @@ def serve(
     from atoll.compiler.candidates import Candidates
     from atoll.compiler.fallback import VARIABLE
     from atoll.devices.service import endpoints
-    from atoll.service.frigate import FrigateDefaults, FrigateHandler
+    from atoll.service.cameras import FrigateHandler
+    from atoll.service.frigate import FrigateDefaults
     from atoll.service.listener import Handler, Listener
     from atoll.service.native import NativeHandler
     from atoll.service.settings import ServiceSettings, default_memory
+    from atoll.service.status import Observer
     from atoll.service.store import Resources
+    from atoll.store.source import Source
 
     if len(mode) not in (3, 4) or mode.strip("01234567") or not mode.isdecimal():
         raise typer.BadParameter("write three octal digits, such as 660", param_hint="--mode")
@@ -67,7 +80,8 @@ def serve(
     if fallback:
         named = [*map(str, fallback), os.environ.get(VARIABLE, "")]
         os.environ[VARIABLE] = os.pathsep.join(named)
-    logging.basicConfig(format="%(asctime)s %(message)s")
+    # The journal adds the time by itself.
+    logging.basicConfig(format="%(message)s" if "JOURNAL_STREAM" in os.environ else "%(asctime)s %(message)s")
     logging.getLogger("atoll.service").setLevel(logging.INFO)
     # While one thread compiles, the others would wait 5 ms for the interpreter after each use of a socket.
     sys.setswitchinterval(0.0002)
@@ -75,27 +89,66 @@ def serve(
 
     settings = ServiceSettings(device or None, threads, round(max_model_size * 1e6), max_models)
     resources = Resources(settings, round(max_memory * 1e6) if max_memory else default_memory())
-    with ExitStack() as listeners:
+    observer = Observer(resources)
+    with ExitStack() as stack:
 
         def listen(name: str, address: str, handler: Handler) -> None:
             listener = Listener(address, handler, resources.inbox, int(mode, 8))
-            listeners.enter_context(closing(listener))
+            observer.listeners[handler.name] = stack.enter_context(closing(listener))
             note(f"{name}: listening on {listener.endpoint}")
             if not endpoints.socket_file(address):
                 note(f"warning: whoever can reach {listener.endpoint} can use the service")
 
         try:
+            if metrics:
+                from atoll.service.metrics import serving
+
+                note(f"metrics: at {stack.enter_context(serving(metrics, observer))}")
+            preparation = None
             if frigate:
                 defaults = FrigateDefaults(scaling(mean, std), head.value if head else None, classes)
-                listen("Frigate", endpoints.resolve(frigate), FrigateHandler(resources, model, defaults))
+                cameras = FrigateHandler(resources, Source(model) if model else None, defaults)
+                listen("Frigate", endpoints.resolve(frigate, own=True), cameras)
+                preparation = partial(cameras.load_default, model.name) if model else None
             try:
-                listen("atoll", endpoints.resolve(endpoint), NativeHandler(resources))
+                address = endpoints.resolve(endpoint, own=True)
+                listen("atoll", address, NativeHandler(resources, observer.report))
             except (DeviceError, OSError) as error:
                 if endpoint or not frigate:
                     raise
                 note(f"warning: serving only Frigate, because {explain(error)}")
-            while True:
-                time.sleep(1)
-                resources.sweep()
+            _supervise(resources, observer.listeners.values(), preparation)
         except KeyboardInterrupt:
             pass
+
+
+def _supervise(
+    resources: "Resources", listeners: "Collection[Listener]", preparation: Callable[[], None] | None
+) -> None:
+    """Tidy up and tell systemd that all is well, until the preparation or a listener fails."""
+    from atoll.system import systemd
+
+    failures: list[Exception] = []
+    failed = threading.Event()
+
+    def prepare(work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            failures.append(error)
+            failed.set()
+
+    if preparation:
+        threading.Thread(target=prepare, args=[preparation], name="atoll-model", daemon=True).start()
+    patience = systemd.watchdog_seconds()
+    systemd.notify("READY=1")
+    try:
+        while not failed.wait(min(1, patience / 4)):
+            resources.sweep()  # This takes the locks that every request takes, so it hangs if they do.
+            if not all(listener.is_alive() for listener in listeners):
+                raise DeviceError("the service can no longer take connections; see its log")
+            if patience < math.inf:
+                systemd.notify("WATCHDOG=1")
+        raise failures[0]
+    finally:
+        systemd.notify("STOPPING=1")

@@ -10,6 +10,7 @@ from time import monotonic, monotonic_ns
 from atoll.devices.service.wire import Piece, Wire
 from atoll.errors import DeadlineError
 from atoll.runtime.request import Request
+from atoll.service.meters import Meter
 
 STALL_SECONDS = 10.0  # A client may be silent for this long within a message, its own or the reply.
 GRACE_SECONDS = 0.2  # A message may go on for this long once another request needs its memory.
@@ -22,6 +23,7 @@ class Peer:
         self.wire, self.client = wire, client
         self.errand: Errand | None = None
         self.gone = False
+        self.observes = False  # It has asked for the status.
         self.active_at = monotonic()
         self.held: dict[Hashable, Callable[[], None]] = {}  # How to let go of each thing that it holds.
 
@@ -35,7 +37,7 @@ class Peer:
         """End the connection and stop its request, from any thread."""
         self.gone = True
         self.wire.hang_up()
-        if errand := self.errand:
+        if (errand := self.errand) and not errand.outlives_peer:
             errand.stop("the client has gone")
 
     def pause(self, silence: float) -> int:
@@ -48,6 +50,11 @@ class Peer:
 
 class Errand:
     """One request, from its header to the end of its reply. Only its own thread waits; others wake it."""
+
+    meter: Meter | None = None  # Of the model that it runs, if it is a run.
+    has_workspace = on_fallback = False
+    lost = False  # It gets no answer, so its client will time out.
+    outlives_peer = False
 
     def __init__(self, peer: Peer | None, level: int, timeout: float | None = None) -> None:
         self.peer, self.client, self.level = peer, peer and peer.client, level

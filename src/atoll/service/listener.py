@@ -8,15 +8,16 @@ import select
 import threading
 from collections import Counter
 from contextlib import suppress
-from time import monotonic, sleep
+from time import monotonic, monotonic_ns, sleep
 from typing import Protocol
 
 from atoll.devices.service import endpoints, messages
 from atoll.devices.service.messages import Header
 from atoll.devices.service.wire import OwnedSocket, Wire
-from atoll.errors import DeviceError, Error, InputError
+from atoll.errors import DeadlineError, DeviceError, Error, InputError
 from atoll.service.errands import Errand, Peer
 from atoll.service.ledger import Charge, Ledger
+from atoll.service.meters import Meter
 from atoll.system import host
 
 log = logging.getLogger("atoll.service")
@@ -31,14 +32,22 @@ _MEDIUM = 1
 class Handler(Protocol):
     """Called from many threads."""
 
+    name: str
+
     def urgency(self, header: Header) -> tuple[int, float | None]:
         """A request's priority and timeout."""
+
+    def meter(self, peer: Peer, header: Header) -> Meter | None:
+        """That of the model which a request runs, if it is a run."""
 
     def answer(self, errand: Errand, header: Header, body: memoryview | None) -> bytes | None:
         """A short reply, or None if there is none or it has been sent with `errand.reply`."""
 
     def refuse(self, errand: Errand, error: Error) -> bytes:
         """The reply to a request that failed."""
+
+    def gave_up(self, errand: Errand) -> bool:
+        """Whether a client that hung up during this run did so because its time had passed."""
 
 
 class Listener:
@@ -74,6 +83,14 @@ class Listener:
         with self._lock:
             for peer in self._peers.values():
                 peer.dismiss()
+
+    def peers(self) -> list[Peer]:
+        with self._lock:
+            return [peer for peer in self._peers.values() if not peer.gone]
+
+    def is_alive(self) -> bool:
+        with self._lock:
+            return self._watcher.is_alive()
 
     def _watch(self) -> None:
         while not self._closed:
@@ -144,30 +161,41 @@ class Listener:
             peer.wire.socket.close()
 
     def _serve_one(self, message: _Incoming) -> None:
-        peer = message.peer
         if message.unread or not message.more:  # A request starts with an empty frame, and goes on.
             return message.skip()
-        errand = None
+        outcome = None
         try:
-            try:
-                header = messages.parse(message.header())
-                errand = message.begin(*self._handler.urgency(header))
-                reply = self._handler.answer(errand, header, message.body(errand))
-            except ConnectionError:
-                raise
-            except Exception as error:
-                if peer.gone:
-                    return
-                if not isinstance(error, Error):
-                    log.exception("a request failed")
-                known = error if isinstance(error, Error) else DeviceError(f"the service failed: {error!r}")
-                reply = self._handler.refuse(errand or Errand(peer, _MEDIUM), known)
-                del known  # Its traceback holds this frame, and the request's memory.
+            outcome = self._respond(message)
+        finally:
+            if (errand := message.errand) and errand.meter:
+                outcome = outcome or ("missed" if self._handler.gave_up(errand) else "cancelled")
+                seconds = (monotonic_ns() - errand.request.created) / 1e9
+                errand.meter.record("missed" if errand.lost else outcome, seconds, errand.on_fallback)
+
+    def _respond(self, message: _Incoming) -> str | None:
+        """How the request ended, or None if its client has gone."""
+        peer, outcome = message.peer, "answered"
+        try:
+            header = messages.parse(message.header())
+            errand = message.begin(*self._handler.urgency(header), self._handler.meter(peer, header))
+            reply = self._handler.answer(errand, header, message.body(errand))
+        except ConnectionError:
+            raise
+        except Exception as error:
+            if peer.gone:
+                return None
+            if not isinstance(error, Error):
+                log.exception("a request failed")
+            outcome = "missed" if isinstance(error, DeadlineError) else "failed"
+            known = error if isinstance(error, Error) else DeviceError(f"the service failed: {error!r}")
+            reply = self._handler.refuse(message.errand or Errand(peer, _MEDIUM), known)
+            del known  # Its traceback holds this frame, and the request's memory.
         finally:
             message.end()
         message.skip()
         if reply is not None:
             peer.wire.send(reply, None, peer.pause)
+        return outcome
 
 
 class _Incoming:
@@ -176,13 +204,15 @@ class _Incoming:
     def __init__(self, peer: Peer, inbox: Ledger, size: int, more: bool) -> None:
         self.peer, self._inbox = peer, inbox
         self.unread, self.more = size, more
+        self.errand: Errand | None = None
         self._frames = 1
         self._charges: list[Charge] = []
 
-    def begin(self, level: int, timeout: float | None) -> Errand:
-        self.peer.errand = errand = Errand(self.peer, level, timeout)
-        with self._inbox.lock:
-            for charge in self._charges:  # A long header was charged before its priority was known.
+    def begin(self, level: int, timeout: float | None, meter: Meter | None = None) -> Errand:
+        self.errand = self.peer.errand = errand = Errand(self.peer, level, timeout)
+        errand.meter = meter
+        for charge in self._charges:  # A long header was charged before its priority was known.
+            with self._inbox.lock:
                 charge.errands.clear()
                 charge.join(errand)
         if self.peer.gone:  # Whoever dismissed it may have looked too soon to see this errand.

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Callable
 from functools import partial
+from time import monotonic_ns
 
 import numpy as np
 
@@ -13,17 +15,21 @@ from atoll.devices.service import messages
 from atoll.devices.service.messages import CLIENT_SETTINGS, Header, field
 from atoll.errors import DeviceError, Error, InputError
 from atoll.runtime.request import priority_level
-from atoll.service.errands import Errand
+from atoll.service.errands import Errand, Peer
+from atoll.service.meters import Meter
 from atoll.service.store import ModelStore, Resources, Upload
 from atoll.version import __version__
 
 _MAX_NAME = 255
+_TRANSIT = 50_000_000  # Nanoseconds by which a deadline may come sooner for the client, who set it earlier.
 _NO_NET, _NO_CLAIM = (messages.encode({"missing": what}) for what in ("net", "claim"))
 
 
 class NativeHandler:
-    def __init__(self, resources: Resources) -> None:
-        self._store = ModelStore(resources)
+    name = "atoll"
+
+    def __init__(self, resources: Resources, report: Callable[[], object]) -> None:
+        self._store, self._report = ModelStore(resources, self.name), report
         self._claims: dict[str, Rhythm] = {}
 
     def urgency(self, header: Header) -> tuple[int, float | None]:
@@ -32,25 +38,42 @@ class NativeHandler:
             raise InputError("the message's 'timeout' is of the wrong type")
         return priority_level(header.get("priority", "medium")), timeout
 
+    def meter(self, peer: Peer, header: Header) -> Meter | None:
+        resident = self._store.find(key) if isinstance(key := header.get("net"), str) else None
+        return resident.meter if resident else None
+
     def answer(self, errand: Errand, header: Header, body: memoryview | None) -> bytes | None:
         if "net" in header:
             return self._run(errand, header, body)
         if "claim" in header:
             return self._claim(errand, header)
+        if "status" in header and errand.peer:
+            errand.peer.observes = True
+            return messages.encode(self._report())
         return self._open(errand, header, body)
 
     def refuse(self, errand: Errand, error: Error) -> bytes:
-        return messages.AGAIN if errand.displaced_at else messages.refusal(error)
+        if errand.displaced_at:
+            errand.meter = None
+            return messages.AGAIN
+        return messages.refusal(error)
+
+    def gave_up(self, errand: Errand) -> bool:
+        return monotonic_ns() + _TRANSIT >= errand.request.deadline
 
     def _run(self, errand: Errand, header: Header, body: memoryview | None) -> bytes | None:
         if (resident := self._store.find(field(header, "net", str))) is None:
             return _NO_NET
         if header.get("claim") is not None:
             if (claim := self._claims.get(field(header, "claim", str))) is None:
+                errand.meter = None  # It comes again.
                 return _NO_CLAIM
             errand.request.rhythm = claim
         inputs = messages.unpack(body or memoryview(b""), resident.takes)
-        return None if self._store.run(errand, resident, inputs, partial(_deliver, errand)) else _NO_NET
+        if self._store.run(errand, resident, inputs, partial(_deliver, errand)):
+            return None
+        errand.meter = None
+        return _NO_NET
 
     def _claim(self, errand: Errand, header: Header) -> bytes:
         timing = field(header, "claim", list)

@@ -19,6 +19,7 @@ from atoll.runtime.stream import Stream
 from atoll.service import nets
 from atoll.service.errands import Errand, Turns
 from atoll.service.ledger import Charge, Ledger
+from atoll.service.meters import Meter, Meters
 from atoll.service.settings import ServiceSettings
 from atoll.store.source import Source
 from atoll.system import host, processor
@@ -50,7 +51,7 @@ class Resources:
     """What all the endpoints share."""
 
     def __init__(self, settings: ServiceSettings, max_bytes: int) -> None:
-        self.settings = settings
+        self.settings, self.max_bytes = settings, max_bytes
         self.inbox, self.ledger = Ledger(max_bytes, INBOX_SHARE), Ledger(max_bytes, 1 - INBOX_SHARE)
         # The scheduler runs all requests of one priority at once, so a flood would take the cores by number.
         self.runs = Turns(max(4, processor.usable_cores()))
@@ -87,8 +88,11 @@ class Resources:
 class Resident:
     """A compiled model. Once it has been dropped, its `net` is closed and clients must send it again."""
 
+    meter: Meter
+
     def __init__(self, key: str, name: str, net: Net, sources: list[Source], charge: Charge) -> None:
         self.key, self.name, self.net, self.sources, self.charge = key, name, net, sources, charge
+        self.devices = list(dict.fromkeys(step.device for step in net.plan))
         self.initial = net.stream().state
         self.introduction = nets.introduction(key, net)
         self.takes: list[TensorType] = [(port.shape, port.dtype) for port in net.inputs]
@@ -110,7 +114,8 @@ class Resident:
 class ModelStore:
     """One endpoint's models. Each goes `linger` seconds after the last connection that holds it."""
 
-    def __init__(self, resources: Resources, linger: float = 0.0) -> None:
+    def __init__(self, resources: Resources, name: str, linger: float = 0.0) -> None:
+        self.name, self.meters = name, Meters()
         self._resources, self._ledger, self._linger = resources, resources.ledger, linger
         self._residents: dict[str, Resident] = {}
         self._sources: WeakValueDictionary[str, Source] = WeakValueDictionary()  # Each lives with its nets.
@@ -118,6 +123,9 @@ class ModelStore:
 
     def find(self, key: str) -> Resident | None:
         return self._residents.get(key)
+
+    def residents(self) -> list[Resident]:
+        return list(self._residents.values())
 
     def hold(self, errand: Errand, resident: Resident) -> bool:
         """Keep a model for the errand's connection, in place of any other. False if it has been dropped."""
@@ -208,7 +216,9 @@ class ModelStore:
             if resident.initial:
                 stream.state = dict(zip(resident.initial, inputs[count:], strict=True))
             errand.request.reserve = partial(self._grow, errand, resident, extras)
+            errand.has_workspace = True
             results = nets.run_stream(stream, inputs[:count], errand.request)
+            errand.on_fallback = resident.net.on_fallback
             if resident.initial:
                 results += stream.state.values()
             if resident.dynamic or resident.net.on_fallback > resident.on_fallback:
@@ -226,7 +236,7 @@ class ModelStore:
             resources.runs.leave(line, errand)
 
     def expire(self) -> None:
-        for resident in list(self._residents.values()):
+        for resident in self.residents():
             charge = resident.charge
             if not resident.holders and not charge.errands and monotonic() - charge.used_at >= self._linger:
                 self._drop(resident)
@@ -254,6 +264,7 @@ class ModelStore:
         with self._ledger.lock:
             for source in sources:
                 self._sources.setdefault(source.digest, source)
+            resident.meter = self.meters.named(name, {each.meter for each in self._residents.values()})
             self._residents[key] = resident
             charge.drop, charge.dear = partial(self._drop, resident), True
             self.hold(errand, resident)

@@ -33,6 +33,19 @@ def usable_memory(groups: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup
     return min(limits)
 
 
+def resident_memory() -> int:
+    with suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return 0
+
+
+def process_name(process: int) -> str:
+    """The program's name, unless it is hidden from this process."""
+    with suppress(OSError):
+        return Path(f"/proc/{process}/comm").read_text(errors="replace").strip()
+    return "unknown"
+
+
 def return_freed_memory() -> None:
     if _trim:
         _trim(ctypes.c_size_t(0))

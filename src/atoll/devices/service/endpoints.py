@@ -9,14 +9,19 @@ import warnings
 
 from atoll.devices.service.wire import OwnedSocket
 from atoll.errors import DeviceError, InputError
-from atoll.system import files
+from atoll.system import files, systemd
+
+SYSTEM_FOLDER = "/run/atoll"  # That of the unit which atoll ships. Only root can make it.
 
 
-def resolve(endpoint: str | None) -> str:
-    """The endpoint that a user means: theirs, else `ATOLL_SERVICE`'s, else the user's own socket."""
+def resolve(endpoint: str | None, *, own: bool = False) -> str:
+    """The endpoint that a user means: theirs, else `ATOLL_SERVICE`'s, else the usual one.
+
+    `own` is for the service, which makes the socket. Clients look for one.
+    """
     endpoint = endpoint or os.environ.get("ATOLL_SERVICE", "")
     if endpoint in ("", "0", "1"):
-        return f"ipc://{_private_folder()}/service"
+        return f"ipc://{_usual_folder(own)}/service"
     if "/" in endpoint and "://" not in endpoint:
         return f"ipc://{os.path.abspath(endpoint)}"
     if not endpoint.startswith(("ipc://", "tcp://")):
@@ -75,12 +80,19 @@ def _clear(path: str) -> None:
     os.unlink(path)
 
 
-def _private_folder() -> str:
+def _usual_folder(own: bool) -> str:
+    """The unit's, else the user's. A client that finds a socket in neither turns to the machine's service."""
+    # A client may be a unit too, whose folder is for something else.
+    unit = systemd.unit_folder("RUNTIME_DIRECTORY")
+    if unit and (own or os.path.exists(f"{unit}/service")):
+        return unit
     import platformdirs
 
     with warnings.catch_warnings():  # It warns when it turns to a temporary folder, which is checked below.
         warnings.simplefilter("ignore")
         folder = platformdirs.user_runtime_dir("atoll")
+    if not own and os.path.isdir(SYSTEM_FOLDER) and not os.path.exists(f"{folder}/service"):
+        return SYSTEM_FOLDER
     os.makedirs(folder, 0o700, exist_ok=True)
     # Whoever could put a socket there would receive the clients' models and inputs.
     if not files.is_private(os.lstat(folder)):

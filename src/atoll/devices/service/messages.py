@@ -7,6 +7,7 @@ claim: {"claim": [frame, longest, tolerance]}, in nanoseconds. The reply is {"cl
        lasts as long as this connection.
 run:   {"net": key, "claim": key or null}, then the inputs and the state.
        The reply is {"shapes": [...]}, then the outputs and the new state.
+status: {"status": true}. The reply is a `ServiceReport`.
 
 Each may also have "priority" and "timeout", and is stopped when its connection ends. Each may be answered
 with {"missing": "net" or "claim"}, with {"again": true} if it had to make way, or with
@@ -33,6 +34,7 @@ ALIGNMENT = 16  # Of each tensor within a frame.
 CLIENT_SETTINGS = frozenset(
     "input_shapes outputs signature preference threads target loop_timeout fuse reuse_buffers".split()  # noqa: SIM905
 )
+STATUS = b'{"status": true}'
 AGAIN = b'{"again": true}'
 
 Header = dict[str, object]
