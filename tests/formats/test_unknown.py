@@ -264,7 +264,7 @@ def quantized(scheme, **details):
         (lambda r: fields(r).update(quantized_bias_type="FLOAT8_E5M2"), "quantized_bias_type of node 0"),
         (lambda r: main(r)["tensors"][0].update(sparsity={}), "sparsity"),
         (lambda r: r.update(metadata=[{"name": "COMPRESSION_METADATA"}]), "COMPRESSION_METADATA"),
-        (quantized("BlockwiseQuantization", block_shape=[2, 2]), "block_shape"),
+        (quantized("BlockwiseQuantization", block_shape=[2, 2]), "blocks of .2, 2. that do not fit"),
         *((quantized(scheme), scheme) for scheme in sorted(REFUSED_WHOLE)),
     ],
 )

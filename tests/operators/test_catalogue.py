@@ -20,12 +20,18 @@ def test_the_manual_lists_the_operators_as_they_are_defined(tmp_path):
 def test_only_the_builtins_that_the_manual_excludes_are_missing():
     text = ("SKIP_GRAM", "CONCAT_EMBEDDINGS", "HASHTABLE")
     markers = ("CALL", "CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES")
-    excluded = (*text, *markers, "RANDOM_", "MULTINOMIAL", "STABLEHLO_")
+    excluded = (*text, *markers, "STABLEHLO_")
     assert [name for name in schema.CODES if name not in OPERATORS and not name.startswith(excluded)] == []
 
 
 def test_every_stateless_builtin_is_compared_with_litert():
-    elsewhere = ("recurrent", "control", "detection", "suppression")  # These have tests of their own.
+    elsewhere = (
+        "recurrent",
+        "control",
+        "detection",
+        "suppression",
+        "draws",
+    )  # These have tests of their own.
     wanted = {
         name
         for name, operator in OPERATORS.items()

@@ -99,6 +99,9 @@ class _Describer:
             return {"graph": self._number(value)}
         if isinstance(value, Tensor):
             return {"tensor": self._use(value)}
+        if isinstance(value, Quantization) and (blocks := value.blocks):
+            arrays = blocks.scales.astype("<f4"), blocks.zero_points.astype("<i2")
+            return {"blocks": [list(blocks.shape), list(blocks.scales.shape), *map(self._section, arrays)]}
         if isinstance(value, Quantization):
             scales, zero_points = np.array(value.scales, "<f4"), np.array(value.zero_points, "<i8")
             return {"quantization": [self._section(scales), self._section(zero_points), int(value.axis)]}
@@ -162,7 +165,9 @@ class _Rebuilder:
         tensor.dynamic, tensor.variable = "dynamic" in fields, "variable" in fields
         tensor.index = _of(int | None, fields.get("index"))
         tensor.storage = fields["storage"] if fields.get("storage") in NARROW else None
-        if "quantization" in fields:
+        if "blocks" in fields.get("quantization", ()):
+            tensor.quantization = self._blocks(*fields["quantization"]["blocks"])
+        elif "quantization" in fields:
             tensor.quantization = self._quantization(*fields["quantization"]["quantization"])
         if "data" in fields:
             limits.check_shape(tensor, tensor.shape, constant=True)
@@ -178,6 +183,10 @@ class _Rebuilder:
     def _quantization(self, scales: str, zero_points: str, axis: int) -> Quantization:
         lists = self._sections[scales].view("<f4").tolist(), self._sections[zero_points].view("<i8").tolist()
         return Quantization(tuple(lists[0]), tuple(lists[1]), _of(int, axis))
+
+    def _blocks(self, block: list[int], counts: list[int], scales: str, zero_points: str) -> Quantization:
+        arrays = self._sections[scales].view("<f4"), self._sections[zero_points].view("<i2")
+        return Quantization.blockwise(_shape(block), *(array.reshape(_shape(counts)) for array in arrays))
 
     def _value(self, value: object) -> object:
         match value:

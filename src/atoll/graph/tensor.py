@@ -18,21 +18,49 @@ TYPES = {dtype.name: dtype for dtype in (*map(np.dtype, _NUMBERS.split()), RESOU
 NARROW = {"int2": 2, "int4": 4, "uint4": 4, "bfloat16": 16}  # With the bits of each.
 
 
+@dataclass(frozen=True, eq=False)
+class BlockScales:
+    """A scale and a zero point for each block of a constant. The last block along an axis may be short.
+
+    They are arrays of the constant's rank, since there may be millions, and so they compare by identity.
+    """
+
+    shape: Shape  # Of one block.
+    scales: np.ndarray  # float32, of either sign.
+    zero_points: np.ndarray  # Integers, in the shape of the scales.
+
+    def spread(self, values: np.ndarray, shape: Shape) -> np.ndarray:
+        """From a value for each block, one for each element of a constant of this shape."""
+        for axis, (size, block) in enumerate(zip(shape, self.shape, strict=True)):
+            if 1 < values.shape[axis] < size:
+                values = values.take(np.arange(size) // block, axis)
+        return np.broadcast_to(values, shape)
+
+
 @dataclass(frozen=True)
 class Quantization:
-    """real = scale * (stored - zero_point), with one pair in all or one per index along `axis`."""
+    """real = scale * (stored - zero_point), with one pair in all, per index along `axis`, or per block."""
 
     scales: tuple[float, ...]  # Each is exactly a float32.
     zero_points: tuple[int, ...]  # As many as scales.
     axis: int = 0
+    blocks: BlockScales | None = None  # Only for 8-bit constants. The lists above are then empty.
 
     @classmethod
     def single(cls, scale: float, zero_point: int = 0) -> Quantization:
         return cls((float(np.float32(scale)),), (int(zero_point),))
 
+    @classmethod
+    def blockwise(cls, shape: Shape, scales: np.ndarray, zero_points: np.ndarray | int = 0) -> Quantization:
+        """For DEQUANTIZE, and the weights of FULLY_CONNECTED and EMBEDDING_LOOKUP."""
+        scales = np.asarray(scales, np.float32)
+        blocks = BlockScales(tuple(map(int, shape)), scales, np.broadcast_to(zero_points, scales.shape))
+        return cls((), (), blocks=blocks)
+
     @property
     def per_channel(self) -> bool:
-        return len(self.scales) > 1
+        """Whether the scale varies at all."""
+        return len(self.scales) > 1 or self.blocks is not None
 
 
 @dataclass(eq=False, repr=False)
@@ -70,12 +98,16 @@ class Tensor:
         return self.quantization is not None and self.dtype.kind in "iu"
 
     @property
+    def blocks(self) -> BlockScales | None:
+        return self.quantization.blocks if self.quantization else None
+
+    @property
     def scale(self) -> float:
-        return self.quantization.scales[0] if self.quantization else 1.0
+        return self.quantization.scales[0] if self.quantization and self.quantization.scales else 1.0
 
     @property
     def zero_point(self) -> int:
-        return self.quantization.zero_points[0] if self.quantization else 0
+        return self.quantization.zero_points[0] if self.quantization and self.quantization.zero_points else 0
 
     def __repr__(self) -> str:
         return f"{self.name!r} {self.dtype}{'[?]' if self.dynamic else list(self.shape)}"

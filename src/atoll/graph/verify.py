@@ -9,7 +9,7 @@ import numpy as np
 from atoll.errors import ModelError
 from atoll.graph import limits
 from atoll.graph.graph import Graph
-from atoll.graph.tensor import Quantization, Tensor
+from atoll.graph.tensor import BlockScales, Quantization, Shape, Tensor
 
 
 def verify(*graphs: Graph) -> None:
@@ -30,8 +30,27 @@ def verify_tensor(tensor: Tensor) -> None:
             raise ModelError(f"{tensor!r} has a maximum of another rank, {list(tensor.maximum)}")
         if any(0 <= most < size for most, size in zip(tensor.maximum, tensor.shape, strict=True)):
             raise ModelError(f"{tensor!r} is larger than its maximum, {list(tensor.maximum)}")
-    if tensor.quantization and tensor.quantized:
+    if tensor.blocks:
+        verify_blocks(tensor, tensor.blocks)
+    elif tensor.quantization and tensor.quantized:
         _check_quantization(tensor, tensor.quantization)
+
+
+def verify_blocks(tensor: Tensor, blocks: BlockScales) -> None:
+    if tensor.data is None or tensor.dtype not in (np.int8, np.uint8):
+        raise ModelError(f"{tensor!r} is quantized in blocks, which only constants of 8 bits or fewer may be")
+    fits = len(blocks.shape) == tensor.rank and min(blocks.shape, default=0) > 0
+    if not fits or not blocks.scales.shape == blocks.zero_points.shape == block_counts(tensor, blocks.shape):
+        raise ModelError(f"{tensor!r} is quantized in blocks of {list(blocks.shape)} that do not fit it")
+    if not np.isfinite(blocks.scales).all():
+        raise ModelError(f"{tensor!r} has a scale that is not a finite number")
+    bounds, zeros = np.iinfo(tensor.dtype), blocks.zero_points
+    if zeros.dtype.kind not in "iu" or zeros.min(initial=0) < bounds.min or zeros.max(initial=0) > bounds.max:
+        raise ModelError(f"{tensor!r} has a zero point outside the range of {tensor.dtype}")
+
+
+def block_counts(tensor: Tensor, block: Shape) -> Shape:
+    return tuple(-(-size // length) for size, length in zip(tensor.shape, block, strict=True))
 
 
 def _check_quantization(tensor: Tensor, quantization: Quantization) -> None:
@@ -90,6 +109,8 @@ def _check_order(graph: Graph) -> None:
             write(tensor, "written by " + where)
     for tensor in graph.outputs:
         read(tensor, "an output of the graph")
+        if tensor.blocks:
+            raise ModelError(f"{tensor!r} is quantized in blocks, so it cannot be an output; dequantize it")
 
 
 def _check_memory(graph: Graph) -> None:

@@ -6,6 +6,7 @@ from atoll.operators import (  # noqa: F401
     control,
     conversions,
     detection,
+    draws,
     edgetpu,
     elementwise,
     gathers,

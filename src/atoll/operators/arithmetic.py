@@ -189,5 +189,9 @@ def _along(tensor: Tensor, field: str, dtype: type, rank: int) -> np.ndarray:
     found = tensor.quantization
     if found is None:
         return np.array(field == "scales", dtype)
+    if found.blocks:
+        return found.blocks.spread(
+            getattr(found.blocks, field).astype(dtype if field == "scales" else np.int16), tensor.shape
+        )
     array: np.ndarray = np.array(getattr(found, field), dtype)
     return array.reshape((-1,) + (1,) * (rank - found.axis - 1)) if found.per_channel else array.reshape(())

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from numbers import Integral, Real
 from types import UnionType
-from typing import Literal, Union, get_args, get_origin, get_type_hints
+from typing import Literal, NewType, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from atoll.errors import ModelError
 
 Clamp = Literal["NONE", "RELU", "RELU6", "RELU_N1_TO_1"]
 Padding = Literal["SAME", "VALID"]
+Long = NewType("Long", int)  # It may take 64 bits, as a seed does.
 
 # Gives a value in the one form that its type has, or raises TypeError with what it must be.
 Check = Callable[[object], object]
@@ -48,6 +49,7 @@ def _check(kind: type) -> Check:
     if origin is tuple:
         return partial(_several, _check(parts[0]))
     plain: dict[type, Check] = {bool: _truth, int: _whole, float: _real, bytes: _bytes, np.dtype: _dtype}
+    plain[Long] = _long
     return plain.get(kind) or partial(_instance, kind)
 
 
@@ -80,6 +82,12 @@ def _truth(value: object) -> bool:
 def _whole(value: object) -> int:
     if not isinstance(value, Integral) or not -(2**31) <= int(value) < 2**32:
         raise TypeError("of type int, and fit in 32 bits")
+    return int(value)
+
+
+def _long(value: object) -> int:
+    if not isinstance(value, Integral) or not -(2**63) <= int(value) < 2**63:
+        raise TypeError("of type int, and fit in 64 bits")
     return int(value)
 
 

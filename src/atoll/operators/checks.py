@@ -12,6 +12,7 @@ import numpy as np
 
 from atoll.errors import ModelError
 from atoll.graph import Quantization, Shape, Tensor
+from atoll.graph.verify import verify_blocks
 
 # Kinds of data. Any type that is not an integer is a kind of its own, under NumPy's name.
 QUANTIZED = "quantized"
@@ -73,6 +74,8 @@ def scales(tensor: Tensor) -> Quantization:
     found = tensor.quantization
     if found is None:
         raise ModelError(f"{tensor} has no scale and zero point")
+    if found.blocks:
+        raise ModelError(f"{tensor} has a scale for each block, so it must be dequantized first")
     if not 0 < len(found.scales) == len(found.zero_points):
         raise ModelError(f"{tensor} needs one zero point for each scale")
     # Converters give a channel of all zeros the scale 0. A lone scale must have a reciprocal.
@@ -84,6 +87,13 @@ def scales(tensor: Tensor) -> Quantization:
     if not fits:
         raise ModelError(f"{tensor} has a zero point outside the range of its type")
     return found
+
+
+def in_blocks(tensor: Tensor) -> bool:
+    """Whether it has a scale for each block, and then check those."""
+    if tensor.blocks:
+        verify_blocks(tensor, tensor.blocks)
+    return tensor.blocks is not None
 
 
 def same_type(first: Tensor, *others: Tensor) -> None:

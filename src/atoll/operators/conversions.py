@@ -51,14 +51,15 @@ def _channel_constants(tensor: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
 
 @register
 class Dequantize(Conversion):
-    """Also widens float16. Scales may vary by channel."""
+    """Also widens float16. Scales may vary by channel, and a constant's by block."""
 
     name = "DEQUANTIZE"
     gives = ("float32",)
     kinds = (QUANTIZED, "float16", "float32")
 
     def check_types(self, node: Node, inputs: list[Tensor]) -> None:
-        self.check_side(node, inputs[0], self.kinds)
+        if not checks.in_blocks(inputs[0]):
+            self.check_side(node, inputs[0], self.kinds)
         checks.typed(node.output, "float32")
 
     def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:

@@ -10,6 +10,7 @@ import numpy as np
 from atoll.errors import Error, InputError, ModelError
 from atoll.graph import Node, Shape, Tensor
 from atoll.operators import checks
+from atoll.operators.blocks import look_up_blocks
 from atoll.operators.checks import axis_of
 from atoll.operators.compose import Composer
 from atoll.operators.definition import Operator, require
@@ -84,7 +85,7 @@ class GatherNd(Move):
 
 @register
 class EmbeddingLookup(Operator):
-    """A quantized table with a float output may have a scale for each row."""
+    """A quantized table with a float output may have a scale for each row, or for each block."""
 
     name = "EMBEDDING_LOOKUP"
     typed_like = 1
@@ -94,8 +95,9 @@ class EmbeddingLookup(Operator):
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
         ids, table = checks.index_type(node.input(0)), checks.at_least(node.input(1), 1)
-        checks.expect(table, self.kinds, axis=0)
-        if node.output.dtype != table.dtype:
+        if checks.in_blocks(table):
+            checks.typed(node.output, "float32")
+        elif node.output.dtype != checks.expect(table, self.kinds, axis=0).dtype:
             checks.expect(table, [checks.QUANTIZED, "float16"], axis=0)
             checks.typed(node.output, "float32")
         in_range(ids.data, table.shape[0], ModelError)
@@ -104,7 +106,9 @@ class EmbeddingLookup(Operator):
     def expand(self, node: Node) -> list[Node] | None:
         add, (ids, table) = Composer(node), node.operands
         found = table.quantization
-        if node.output.dtype == table.dtype:
+        if table.blocks:
+            look_up_blocks(add, table, ids, node.output)
+        elif node.output.dtype == table.dtype:
             add("GATHER", table, ids, out=node.output)
         elif found is None or not found.per_channel:
             if table.dtype == np.uint8 and table.zero_point == 0:  # Old converters labelled int8 tables so.

@@ -53,6 +53,10 @@ class Product(Operator):
         rows, scales = arithmetic.quantize_rows(x.reshape(len(x), -1))
         return rows.reshape(x.shape), scales.reshape((-1,) + (1,) * (x.ndim - 1))
 
+    def block_sums(self, node: Node, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        """The sums for weights that had a scale for each block, and have been dequantized."""
+        raise NotImplementedError
+
     def wide_multipliers(self, node: Node) -> tuple[np.ndarray, np.ndarray]:
         """For an int16 input: y = zero_point + away(floor(float64(sum) * first + 0.5) * second)."""
         x, w, bias = self.operands(node)
@@ -74,7 +78,8 @@ class Product(Operator):
             bias_types = ["int32", "int64"] if x.dtype == np.int16 else ["int32"]
         else:
             weights = [FLOAT, "float16", QUANTIZED] if DYNAMIC_RANGE in self.kinds else [FLOAT]
-            checks.expect(w, weights, axis=axis)
+            if not (isinstance(self, FullyConnected) and checks.in_blocks(w)):
+                checks.expect(w, weights, axis=axis)
             checks.expect(y, [FLOAT])
             bias_types = [FLOAT, "float16"]
         if bias is not None:
@@ -97,7 +102,9 @@ class Product(Operator):
             else:
                 stored = arithmetic.requantize(sums.astype(np.int32), arithmetic.multipliers(x, w, y), y)
             return [np.clip(stored, *arithmetic.activation_bounds(activation, y)).reshape(y.shape)]
-        if w.quantized:
+        if w.blocks:
+            result = self.block_sums(node, values, arithmetic.dequantize(weights, w))
+        elif w.quantized:
             steps, scales = self.quantize_input(node, values)
             sums = self._exact_sums(node, steps.astype(np.float64), weights).astype(np.int32)
             result = sums.astype(np.float32) * scales * np.array(_scales(w), np.float32)
@@ -107,12 +114,14 @@ class Product(Operator):
         return [arithmetic.activate(arithmetic.NUMPY, activation, result).reshape(y.shape)]
 
     def expand(self, node: Node) -> list[Node] | None:
-        """Beside a float input, leave only float32 or symmetric int8 weights, and a float32 bias."""
+        """Beside a float input, leave a float32 bias, and weights in float32, symmetric int8 or blocks."""
         x, w, bias = self.operands(node)
         if x.quantized:
             return None
         add, inputs = Composer(node), list(node.inputs)
-        if w.dtype == np.uint8 and not any(_zero_points(w)):  # Old converters labelled int8 weights so.
+        if w.blocks:
+            pass
+        elif w.dtype == np.uint8 and not any(_zero_points(w)):  # Old converters labelled int8 weights so.
             inputs[self.positions[1]] = add("BITCAST", w, out=add.tensor(np.int8, w.quantization))
         elif w.dtype != np.float32 and not self.multiplies_integers(w):
             inputs[self.positions[1]] = add("DEQUANTIZE", w, out=add.tensor(np.float32))
@@ -295,9 +304,12 @@ class Conv3DTranspose(TransposeConv, Volumetric):
 
 @register
 class FullyConnected(Product, Activated):
+    """Beside a float input, the weights may have a scale and a zero point for each block."""
+
     name = "FULLY_CONNECTED"
     weights_format: Literal["DEFAULT"] = "DEFAULT"
     keep_num_dims: bool = False
+    weights_only: bool = False  # Quantized weights are dequantized, and a float input stays as it is.
     hints = ("asymmetric_quantize_inputs", "quantized_bias_type")
     wide_bits = 53
 
@@ -314,6 +326,15 @@ class FullyConnected(Product, Activated):
 
     def sums(self, node: Node, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         return x.reshape(-1, w.shape[1]) @ w.T
+
+    def multiplies_integers(self, w: Tensor) -> bool:
+        return not self.weights_only and super().multiplies_integers(w)
+
+    def block_sums(self, node: Node, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        if self.weights_only:
+            return self.sums(node, x, w)
+        steps, scales = self.quantize_input(node, x)
+        return self.sums(node, steps, w) * scales
 
 
 @register

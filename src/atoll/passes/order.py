@@ -10,7 +10,7 @@ from atoll.errors import ModelError
 from atoll.graph import Graph, Model, Node
 from atoll.graph.verify import verify
 from atoll.operators.interpreter import Watch
-from atoll.passes import tidying
+from atoll.passes import counters, tidying, weights
 from atoll.passes.choices import Choices, InputShapes, Outputs
 from atoll.passes.layout import cancel_transposes
 from atoll.passes.tracer import trace
@@ -23,10 +23,13 @@ def passes(model: Model, choices: Choices, watch: Watch) -> list[tuple[str, Pass
     return [
         # These work on the model as it was stored, where shapes mean little.
         ("number the nodes", _everywhere(tidying.number_nodes)),
+        ("dequantize blocks for other readers", _everywhere(weights.dequantize_for_other_readers)),
+        ("read stored weights", _everywhere(weights.read_stored_weights)),
         ("gather before dequantizing", _everywhere(tidying.gather_before_dequantizing)),
         ("drop dead nodes", _everywhere(tidying.drop_dead_nodes)),
         ("drop needless state", lambda graph: _drop_needless_state(graph) if choices.partial else graph),
         ("refuse unknown operators", _refuse_unknown),
+        ("count draws", _everywhere(counters.count_draws)),
         # Variables become inputs and outputs, and branches and loops are resolved where they can be.
         # Each node gets its shapes, and is folded, rewritten by `REWRITES`, expanded, or merged with a twin.
         ("trace", lambda graph: _traced(graph, Variables(model), choices, watch)),

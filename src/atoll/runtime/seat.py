@@ -27,7 +27,7 @@ class Seat:
     """
 
     def __init__(self, initial: States, outputs: int) -> None:
-        self.initial, self.sides = initial, _sides([value for _, value in initial])
+        self.initial, self.sides = initial, _fresh_sides(initial)
         self.quick: Runner | None = None  # The workspace, while it may be called with no request.
         self._held: tuple[Instance, Runner] | None = None
         self._count, self._new_outputs = outputs, (None,) * outputs
@@ -101,6 +101,16 @@ class Seat:
         self.sides = _side(values), self.sides[1] if previous is None else _side(previous)
 
 
+def _fresh_sides(initial: States) -> tuple[Side, Side]:
+    sides = _sides([value for _, value in initial])
+    for (name, _), buffer in zip(initial, sides[0], strict=True):
+        if (buffer.shape, buffer.dtype) == ((), np.uint64):  # As a random operator's counter is.
+            from atoll.system.entropy import first_counter
+
+            buffer[...] = first_counter(name, int(buffer))
+    return sides
+
+
 def _side(values: Sequence[np.ndarray]) -> Side:
     side = tuple(allocate(value.shape, value.dtype) for value in values)
     for buffer, value in zip(side, values, strict=True):
@@ -150,7 +160,7 @@ class Seated:
         """Go back to the model's initial state."""
         seat = self._seat
         with seat.lock:
-            seat.sides = _sides([value for _, value in seat.initial])
+            seat.sides = _fresh_sides(seat.initial)
 
     def _check(self, given: Sequence[object], out: OutArgument) -> tuple[Sequence[Array], Out]:
         """The arguments of a run as arrays in order, or an error that says what is wrong with them."""

@@ -8,8 +8,9 @@ import numpy as np
 
 from atoll.errors import ModelError
 from atoll.formats.flatbuffer import NO_MEMBER, UNKNOWN_TAG, Record, unknown
-from atoll.graph import Tensor, limits
+from atoll.graph import Quantization, Shape, Tensor
 from atoll.graph.tensor import NARROW
+from atoll.graph.verify import block_counts
 
 
 def unpack(tensor: Tensor, raw: memoryview, count: int) -> np.ndarray:
@@ -91,27 +92,18 @@ def _indices(tensor: Tensor, level: Record, name: str) -> np.ndarray:
     return np.array(vector.get("values") or (), np.int64)
 
 
-def dequantize_blocks(tensor: Tensor, scales: Tensor, zero_points: Tensor | None, block_size: int) -> None:
-    """Make a constant float32 that has a scale for each run of `block_size` values along its last axis."""
-    blocks = tensor.size // max(block_size, 1)
-    parameters = [scales, zero_points] if zero_points else [scales]
-    if (
-        tensor.data is None
-        or tensor.dtype.kind not in "iu"
-        or not tensor.shape
-        or block_size < 1
-        or tensor.shape[-1] % block_size
-        or any(
-            each.data is None or each.size != blocks or each.dtype.kind not in "iuf" for each in parameters
-        )
-    ):
-        raise ModelError(f"{tensor!r} is quantized in blocks of {block_size} that do not fit it")
-    limits.check_shape(tensor, tensor.shape, 4, constant=True)
-    values = tensor.data.reshape(blocks, block_size).astype(np.float32)
+def blockwise(tensor: Tensor, block: Shape, scales: Tensor, zero_points: Tensor | None) -> Quantization:
+    """The file keeps each block's scale and zero point in other constants, whose shapes do not count."""
+    counts = block_counts(tensor, block) if len(block) == tensor.rank and min(block) > 0 else None
+
+    def values(parameter: Tensor, kinds: str) -> np.ndarray:
+        data = parameter.data
+        if counts is None or data is None or data.size != math.prod(counts) or data.dtype.kind not in kinds:
+            raise ModelError(f"{tensor!r} is quantized in blocks of {list(block)} that do not fit it")
+        return data.reshape(counts)
+
     with np.errstate(all="ignore"):
-        if zero_points:
-            values -= np.reshape(np.asarray(zero_points.data), (blocks, 1))
-        values *= np.reshape(np.asarray(scales.data), (blocks, 1))
-    values.flags.writeable = False
-    tensor.data, tensor.dtype = values.reshape(tensor.shape), values.dtype
-    tensor.quantization = tensor.storage = None
+        zeros = values(zero_points, "iuf") if zero_points else np.zeros((), np.int16)
+        if not np.array_equal(zeros.astype(np.int16), zeros):
+            raise ModelError(f"{tensor!r} has a zero point that is no value of {tensor.dtype}")
+        return Quantization.blockwise(block, values(scales, "iuf"), zeros.astype(np.int16))

@@ -222,12 +222,11 @@ class _Reader:
     def blockwise(self, tensor: Tensor, tensors: list[Tensor], scheme: str, details: Record) -> None:
         if scheme != "BlockwiseQuantization":
             raise unknown(f"{tensor!r} has {scheme or f'QuantizationDetails of type {details[UNKNOWN_TAG]}'}")
-        if details["block_shape"]:
-            raise unknown(f"{tensor!r} is quantized with a block_shape")
-        self.spend(4 * tensor.size)
         scales = _pick(tensors, details["scales"], "tensor")
         zero_points = None if (index := details["zero_points"]) < 0 else _pick(tensors, index, "tensor")
-        constants.dequantize_blocks(tensor, scales, zero_points, details["block_size"])
+        self.spend(6 * scales.size)
+        block = details["block_shape"] or (*[1] * (tensor.rank - 1), details["block_size"])
+        tensor.quantization = constants.blockwise(tensor, block, scales, zero_points)
 
     def node(self, record: Record, position: int, tensors: list[Tensor]) -> Node:
         operator, version = _pick(self.operators, record["opcode_index"], "operator code")

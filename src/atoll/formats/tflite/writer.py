@@ -13,6 +13,7 @@ from atoll.errors import ModelError
 from atoll.formats.flatbuffer import Record, Value
 from atoll.formats.tflite import attachments, constants, options, schema
 from atoll.graph import Graph, Model, Node, Signature, Tensor
+from atoll.graph.tensor import BlockScales
 from atoll.graph.verify import verify
 
 T = TypeVar("T", bound=Hashable)
@@ -161,13 +162,14 @@ class _Writer:
         ]
         return {
             "name": graph.name,
-            "tensors": [self.tensor(tensor, tensor in sparse) for tensor in number.items],
+            # The list grows meanwhile, by the scales of blocks.
+            "tensors": [self.tensor(tensor, tensor in sparse, number) for tensor in number.items],
             "inputs": [number(tensor) for tensor in graph.inputs],
             "outputs": [number(tensor) for tensor in graph.outputs],
             "operators": operators,
         }
 
-    def tensor(self, tensor: Tensor, sparse: bool) -> Record:
+    def tensor(self, tensor: Tensor, sparse: bool, number: _Numbering[Tensor]) -> Record:
         if tensor.dtype not in _TYPE_NAMES or (tensor.data is not None and tensor.dtype.kind not in "biufc"):
             raise ModelError(f"{tensor!r} has a type that atoll cannot write to a .tflite")
         record: Record = {
@@ -178,7 +180,9 @@ class _Writer:
             "type": (tensor.storage or "").upper() or _TYPE_NAMES[tensor.dtype],
             "is_variable": tensor.variable,
         }
-        if quantization := tensor.quantization:
+        if tensor.blocks:
+            record["quantization"] = {"details": _block_details(tensor.name, tensor.blocks, number)}
+        elif quantization := tensor.quantization:
             record["quantization"] = {
                 "scale": quantization.scales,
                 "zero_point": quantization.zero_points,
@@ -224,6 +228,21 @@ class _Writer:
                 {"name": name, "tensor_index": numbers[tensor]} for name, tensor in tensors.items()
             ]
         return record
+
+
+def _block_details(name: str, blocks: BlockScales, number: _Numbering[Tensor]) -> tuple[str, Record]:
+    def constant(role: str, values: np.ndarray) -> int:
+        return number(Tensor(f"{name}/{role}", values.shape, values.dtype, data=values))
+
+    with np.errstate(over="ignore"):
+        halves = blocks.scales.astype(np.float16)  # LiteRT's kernels take no other type.
+    zeros = blocks.zero_points
+    return "BlockwiseQuantization", {
+        "scales": constant("scales", halves if np.array_equal(halves, blocks.scales) else blocks.scales),
+        "zero_points": constant("zero_points", zeros.astype(np.int32)) if zeros.any() else -1,
+        "block_size": blocks.shape[-1],
+        "block_shape": blocks.shape if max(blocks.shape[:-1], default=1) > 1 else None,
+    }
 
 
 def _implied(node: Node) -> dict[str, int | np.dtype]:

@@ -109,7 +109,7 @@ class CudaLayer(Layer):
 
 
 def _rule(lower: Callable[[Layer], None]) -> Callable[[CudaLowering, Node], None]:
-    return lambda low, node: lower(CudaLayer(low, node))
+    return lambda low, node: lower(CudaLayer(low, products.with_float_weights(low, node)))
 
 
 RULES.lowers("CONV_2D", "CONV_3D", unless=refusal)(_rule(products.convolution))

@@ -67,7 +67,7 @@ class Layer:
         self.dynamic_range = x.dtype == F32 and w.quantized
         self.sums = F32 if w.dtype == F32 else I64 if x.dtype == I16 and self.most() >= 2**31 else I32
         self.bias_included = not self.dynamic_range and (bias is None or bias.data is not None)
-        self._rows: tuple[View, View] | None = None
+        self.rows: tuple[View, ...] = ()  # For a dynamic-range input, each row's scale and zero point.
 
     def most(self) -> float:
         """A bound on the size of integer sums, with their bias."""
@@ -130,7 +130,7 @@ class Layer:
     def quantized(self, view: View, rows: int, dtype: np.dtype) -> View:
         """A dynamic-range input as levels of `dtype`. `result` takes their scales off again."""
         levels, scales, zeros = self.low.once((view, rows, dtype), lambda: self._quantized(view, rows, dtype))
-        self._rows = scales, zeros
+        self.rows = scales, zeros
         return levels
 
     def _quantized(self, view: View, rows: int, dtype: np.dtype) -> tuple[View, View, View]:
@@ -178,9 +178,9 @@ class Layer:
             )
             most = 2.0 ** (8 * self.sums.itemsize - 1) * float(multipliers.max())
             return terms.rounded(scaled, y, terms.activation(node), most)
-        if self._rows:
+        if self.rows:
             count = math.prod(self.shape) // self.shape[-1]
-            scales, zeros = (self._by_row(view, count) for view in self._rows)
+            scales, zeros = (self._by_row(view, count) for view in self.rows)
             offsets = apply(
                 steps.multiply,
                 zeros,

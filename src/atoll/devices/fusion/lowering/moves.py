@@ -5,8 +5,8 @@ from __future__ import annotations
 from atoll.devices.fusion.lowering import terms
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.rules import lowers
-from atoll.devices.fusion.lowering.tensors import carrier, pieces, selected, zero_point
-from atoll.devices.fusion.views import View
+from atoll.devices.fusion.lowering.tensors import carrier, held_as, pieces, selected, zero_point
+from atoll.devices.fusion.views import View, dense_strides
 from atoll.graph import Node
 from atoll.operators import operator_of
 from atoll.operators.definition import Assembly, Selection
@@ -34,6 +34,19 @@ def relabel(low: Lowering, node: Node) -> None:
         else:
             term = terms.from_stored(terms.to_stored(low, term, x, x.size), y)
     low.define(y, term)
+
+
+def _bitcast_refusal(node: Node) -> str | None:
+    return "it is quantized" if any(zero_point(t) is not None for t in (node.input(0), node.output)) else None
+
+
+@lowers("BITCAST", unless=_bitcast_refusal)
+def bitcast(low: Lowering, node: Node) -> None:
+    source, y = low.view(node.input(0)), node.output
+    start, misaligned = divmod(source.offset * source.dtype.itemsize, y.dtype.itemsize)
+    if misaligned or source.strides != dense_strides(source.shape):
+        source, start = low.dense(source), 0
+    low.define(y, held_as(y)._replace(buffer=source.buffer, offset=start))
 
 
 def _source(low: Lowering, node: Node, position: int) -> View:

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from atoll.devices.fusion import steps
 from atoll.devices.fusion.expressions import Term
+from atoll.devices.fusion.language import F32, I8
+from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.layers import Layer
+from atoll.devices.fusion.lowering.terms import apply
 from atoll.devices.fusion.lowering.windows import WindowNode, windows
 from atoll.devices.fusion.views import View
-from atoll.operators import operator_of
+from atoll.graph import Node, Tensor
+from atoll.operators import arithmetic, operator_of
 from atoll.operators.geometry import Axis
-from atoll.operators.products import BatchMatmul
+from atoll.operators.products import BatchMatmul, FullyConnected
 
 
 def convolve(
@@ -42,6 +50,24 @@ def convolution(layer: Layer) -> None:
             lambda w: w if flat else w.transpose([4, 0, 1, 2, 3]),
         )
     )
+
+
+def with_float_weights(low: Lowering, node: Node) -> Node:
+    """A fully connected layer that a device can take as any other, though its weights lie in blocks."""
+    x, w = node.input(0), node.input(1)
+    if not w.blocks:
+        return node
+    if not operator_of(node, FullyConnected).weights_only:
+        layer, rows = Layer(low, node), low.fit(low.view(x), (x.size // w.shape[1], w.shape[1]))
+        levels = apply(steps.centred, layer.quantized(rows, -1, I8))
+        scales, zeros = (view.broadcast(rows.shape) for view in layer.rows)
+        centred = apply(steps.convert, apply(steps.subtract, levels, zeros), dtype=F32)
+        x = replace(x)
+        low.values[x] = low.temporary(apply(steps.multiply, centred, scales), x.shape)
+    real = low.once(
+        (w, F32), lambda: Tensor(w.name, w.shape, F32, data=arithmetic.dequantize(np.asarray(w.data), w))
+    )
+    return replace(node, inputs=[x, real, *node.inputs[2:]])
 
 
 def fully_connected(layer: Layer) -> None:

@@ -21,7 +21,7 @@ def convolution(low: CpuLowering, node: Node) -> None:
 
 @lowers("FULLY_CONNECTED", unless=refusal)
 def fully_connected(low: CpuLowering, node: Node) -> None:
-    products.fully_connected(CpuLayer(low, node))
+    products.fully_connected(CpuLayer(low, products.with_float_weights(low, node)))
 
 
 @lowers("BATCH_MATMUL", unless=refusal)
