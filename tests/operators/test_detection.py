@@ -89,7 +89,7 @@ def test_scores_that_are_not_numbers_detect_nothing(regular):
 def test_the_usual_detector_needs_no_step_in_numpy():
     anchors = [[0.5, 0.5, 1, 1]] * 5
     assert [step.device for step in on_defaults(detector(anchors, 3, quantized=True)).plan] == ["cpu"]
-    assert operators_of(specialise(detector(anchors, 3, use_regular_nms=True)))[-1] == "SELECT_DETECTIONS"
+    assert operators_of(specialise(detector(anchors, 3, use_regular_nms=True))).count("SUPPRESS") == 1
 
 
 @pytest.mark.parametrize(

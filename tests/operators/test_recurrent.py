@@ -5,9 +5,8 @@ import pytest
 
 import atoll
 from atoll.graph import Quantization, Tensor
-from atoll.operators import lookup, recurrent
+from atoll.operators import lookup, scans
 from atoll.operators.arithmetic import NUMPY
-from atoll.passes import simplifier
 from atoll.passes.order import specialise
 from tests.running import assert_same, in_litert, noise, on_defaults, on_reference, operators_of
 
@@ -221,22 +220,17 @@ def test_svdf(kind, rank, memory):
 def test_a_sequence_too_long_to_unroll_gives_the_same_in_a_loop(make, monkeypatch):
     graph = make()
     unrolled = on_reference(graph)
-    monkeypatch.setattr(recurrent, "UNROLLED_NODES", 10)
-    assert operators_of(specialise(graph)) == operators_of(graph)
-    looped = on_defaults(graph)
+    monkeypatch.setattr(scans, "UNROLLED_STEPS", 0)
+    assert "SCAN" in operators_of(specialise(graph))
+    looped = on_reference(graph), atoll.compile(graph, devices=["cpu"], cache=False)
     for seed in range(3):
-        assert_same(looped.run(*noise(graph, seed)), unrolled.run(*noise(graph, seed)), 1e-6)
+        wanted = unrolled.run(*noise(graph, seed))
+        for net in looped:
+            assert_same(net.run(*noise(graph, seed)), wanted, 1e-6)
 
 
-def test_a_model_that_is_already_large_unrolls_no_more(monkeypatch):
-    graph = lstm("float", STEPS)
-    monkeypatch.setattr(simplifier, "EXPANDED_STEPS", 0)
-    assert operators_of(specialise(graph)) == operators_of(graph)
-    check(graph, 2e-5)
-
-
-def test_a_long_sequence_compiles_to_one_node():
-    assert operators_of(specialise(lstm("float", 100_000))) == ["UNIDIRECTIONAL_SEQUENCE_LSTM"]
+def test_the_nodes_do_not_grow_with_the_steps():
+    assert operators_of(specialise(lstm("float", 100_000))) == operators_of(specialise(lstm("float", 20)))
 
 
 def test_inputs_are_projected_once_and_each_step_has_one_product():

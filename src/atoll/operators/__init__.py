@@ -17,6 +17,7 @@ from atoll.operators import (  # noqa: F401
     recurrent,
     reductions,
     resizes,
+    scans,
     scatters,
     searches,
     selections,

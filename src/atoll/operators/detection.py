@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
@@ -13,11 +13,10 @@ import numpy as np
 from atoll.errors import ModelError
 from atoll.graph import Node, Shape, Tensor
 from atoll.operators import checks
-from atoll.operators.arithmetic import dequantize
 from atoll.operators.compose import Composer
 from atoll.operators.definition import Operator, require
 from atoll.operators.registry import operator_of, register
-from atoll.operators.suppression import FIRST_BATCH, Batch, batches, best_first, suppress
+from atoll.operators.suppression import Suppress, real
 
 UNROLLED_DETECTIONS = 100
 MAX_OPTIONS = 64
@@ -84,7 +83,8 @@ def _settings_of(node: Node) -> DetectorSettings:
 class DetectionPostProcess(_Optioned):
     """Boxes, classes, scores and their count, by fast or regular suppression. Unused rows are zero.
 
-    Plain nodes decode the boxes and find each one's best score. In the usual case they do the rest too.
+    Plain nodes decode the boxes and find each one's best score. For a few detections of one class each
+    they do the rest too, so that a GPU can.
     """
 
     name = "TFLite_Detection_PostProcess"
@@ -120,26 +120,36 @@ class DetectionPostProcess(_Optioned):
         add, settings = Composer(node), _settings_of(node)
         corners = _decoded(add, node.input(0), node.input(2), settings)
         scores = add("RESHAPE", node.input(1), list(node.input(1).shape[1:]))
-        background = scores.shape[1] - settings.num_classes
-        best = _real(add, add("REDUCE_MAX", add("SLICE", scores, [0, background], [-1, -1]), [1]))
-        one_class = not settings.use_regular_nms and settings.max_classes_per_detection == 1
-        if not one_class or not 0 < settings.max_detections <= UNROLLED_DETECTIONS:
-            add.several(SelectDetections.name, corners, scores, best, outputs=node.outputs, **node.attributes)
+        scores = add("SLICE", scores, [0, scores.shape[1] - settings.num_classes], [-1, -1])
+        if not settings.max_detections:
+            for output in node.outputs:
+                add("BROADCAST_TO", 0.0, list(output.shape), out=output)
             return add.nodes
+        best = real(add, add("REDUCE_MAX", scores, [1]))
+        one_class = not settings.use_regular_nms and settings.max_classes_per_detection == 1
+        if one_class and settings.max_detections <= UNROLLED_DETECTIONS:
+            numbers, tops = _suppressed(add, corners, best, settings)
+            found = add("GREATER", tops, -math.inf, out=add.tensor(bool))
+            classes = _best_place(add, add("GATHER", scores, numbers), 1)
+        else:
+            found, numbers, classes, tops = _selected(add, corners, scores, best, settings)
 
-        numbers, tops = _suppressed(add, corners, best, settings)
-        found = add("GREATER", tops, -math.inf, out=add.tensor(bool))
-        rows = add("SLICE", add("GATHER", scores, numbers), [0, background], [-1, -1])
-        classes = add("CAST", _best_place(add, rows, 1), out=add.like(tops))
+        rows = settings.max_detections
         boxes = add("TRANSPOSE", add("GATHER", corners, numbers, axis=1), [1, 0])
-        for values, output in zip((boxes, classes, tops), node.outputs, strict=False):
-            used = add("RESHAPE", found, [-1, 1]) if values is boxes else found
-            add(
-                "RESHAPE",
-                add("SELECT_V2", used, values, 0.0, out=add.like(tops)),
-                list(output.shape),
-                out=output,
-            )
+        used = add("RESHAPE", found, [rows, 1, 1])
+        results = boxes, add("CAST", classes, out=add.like(tops)), tops
+        for values, output, width in zip(results, node.outputs, (4, 1, 1), strict=False):
+            values = add("RESHAPE", values, [rows, -1, width])
+            each = classes.size // rows  # How many classes a detection has.
+            if values.shape[1] < each:
+                values = add("BROADCAST_TO", values, [rows, each, width])
+            values = add("SELECT_V2", used, values, 0.0, out=add.like(tops))
+            # Regular suppression leaves its spare rows at the end, and the fast kind after each box's.
+            spare = output.size // width - rows * each
+            if spare:
+                margins = [[0, spare], [0, 0]] if settings.use_regular_nms else [[0, 0], [0, spare // rows]]
+                values = add("PAD", values, [*margins, [0, 0]])
+            add("RESHAPE", values, list(output.shape), out=output)
         add("SUM", add("CAST", found, out=add.like(tops)), [0], keep_dims=True, out=node.outputs[3])
         return add.nodes
 
@@ -147,7 +157,7 @@ class DetectionPostProcess(_Optioned):
 def _decoded(add: Composer, encodings: Tensor, anchors: Tensor, settings: DetectorSettings) -> Tensor:
     """Each box as a column: top, left, bottom, right."""
     encodings = add("RESHAPE", add("SLICE", encodings, [0, 0, 0], [-1, -1, 4]), [-1, 4])
-    encodings, anchors = (_real(add, add("TRANSPOSE", each, [1, 0])) for each in (encodings, anchors))
+    encodings, anchors = (real(add, add("TRANSPOSE", each, [1, 0])) for each in (encodings, anchors))
     shifts, growths = add.split(add("DIV", encodings, [[scale] for scale in settings[-4:]]), 0, 2)
     places, sizes = add.split(anchors, 0, 2)
     centres = add("ADD", add("MUL", shifts, sizes), places)
@@ -193,72 +203,25 @@ def _best_place(add: Composer, x: Tensor, axis: int) -> Tensor:
     return add("ARG_MAX", x, axis, out=add.tensor(np.int32), output_type=np.dtype(np.int32))
 
 
-def _real(add: Composer, x: Tensor) -> Tensor:
-    return add("DEQUANTIZE", x, out=add.tensor(np.float32)) if x.quantized else x
-
-
-@register
-class SelectDetections(_Optioned):
-    """From corners, scores and each box's best score: regular suppression, or fast with many results."""
-
-    name = "SELECT_DETECTIONS"
-    internal = True
-    arity = (3, 3)
-    results = 4
-
-    def infer(self, node: Node) -> Sequence[Shape | None]:
-        settings, (corners, scores, best) = _settings_of(node), node.operands
-        count, columns = checks.expect(scores, DetectionPostProcess.kinds, 2).shape
-        require(
-            0 < settings.num_classes <= columns and settings.max_detections >= 0, "its options do not fit"
-        )
-        checks.same_type(checks.typed(checks.shaped(corners, (4, count)), "float32"), best, *node.outputs)
-        checks.shaped(best, (count,))
-        return settings.shapes
-
-    def work(self, node: Node) -> int:
-        scores = node.input(1)
-        return scores.size * min(_settings_of(node).max_detections, scores.shape[0])
-
-    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        settings, (corners, stored, best) = _settings_of(node), inputs
-
-        def scores(numbers: Any) -> np.ndarray:
-            return dequantize(stored[numbers, -settings.num_classes :], node.input(1))
-
-        least = np.float32(settings.nms_score_threshold)
-        order = best_first(best)[: np.count_nonzero(best >= least)]
-        regular, stride = settings.use_regular_nms, 1 if settings.use_regular_nms else settings.per_box
-        candidates = _pairs(scores, best, order, least) if regular else batches(order)
-        limits = settings.nms_iou_threshold, settings.max_detections, settings.detections_per_class
-        numbers, labels = suppress(candidates, corners, *limits)
-        rows = scores(numbers)
-        classes = np.array(labels, np.intp)[:, None] if regular else best_first(rows)[:, :stride]
-
-        results = []
-        for values in (corners.T[numbers, None], classes, np.take_along_axis(rows, classes, 1)):
-            result = np.zeros((node.output.shape[1] // stride, stride, *values.shape[2:]), np.float32)
-            result[: len(numbers), : classes.shape[1]] = values
-            results.append(result.reshape(1, -1, *values.shape[2:]))
-        return [*results, np.array([len(numbers)], np.float32)]
-
-
-def _pairs(
-    scores: Callable[[Any], np.ndarray], best: np.ndarray, order: np.ndarray, least: Any
-) -> Iterator[Batch]:
-    """Each box with each class, by falling score, then by class, then by box.
-
-    They are sorted a band at a time: a score above the best of all later boxes belongs to an earlier one.
-    """
-    count, ceiling = FIRST_BATCH, None
-    while True:
-        floor = best[order[count]] if count < len(order) else None
-        numbers = np.sort(order[:count])
-        block = scores(numbers).T
-        inside = block >= least if floor is None else block > floor
-        classes, columns = np.nonzero(inside if ceiling is None else inside & (block <= ceiling))
-        ranking = best_first(block[classes, columns])
-        yield from batches(numbers[columns[ranking]], classes[ranking])
-        if floor is None:
-            return
-        count, ceiling = 4 * count, floor
+def _selected(
+    add: Composer, corners: Tensor, scores: Tensor, best: Tensor, settings: DetectorSettings
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Whether each detection is used, its box's number, its classes and their scores."""
+    count, regular = scores.shape[0], settings.use_regular_nms
+    least = np.nextafter(np.float32(settings.nms_score_threshold), np.float32(-np.inf))
+    pairs, tops = add.several(
+        Suppress.name,
+        corners,
+        real(add, add("TRANSPOSE", scores, [1, 0])) if regular else add("RESHAPE", best, [1, count]),
+        np.array([settings.nms_iou_threshold, least, 0], np.float32),
+        outputs=[add.tensor(np.int32), add.tensor(np.float32)],
+        limit=settings.max_detections,
+        class_limit=settings.detections_per_class if regular else None,
+    )
+    found, pairs = add("GREATER_EQUAL", pairs, 0, out=add.tensor(bool)), add("MAXIMUM", pairs, 0)
+    if regular:
+        classes = add("FLOOR_DIV", pairs, count)
+        return found, add("SUB", pairs, add("MUL", classes, count)), classes, tops
+    rows, taken = real(add, add("GATHER", scores, pairs)), min(settings.per_box, settings.num_classes)
+    tops, classes = add.several("TOPK_V2", rows, taken, outputs=[add.like(rows), add.tensor(np.int32)])
+    return found, pairs, classes, tops

@@ -83,6 +83,38 @@ class GatherNd(Move):
         return [np.broadcast_to(x[(*np.moveaxis(indices, -1, 0), ...)], node.output.shape)]
 
 
+def element_places(indices: np.ndarray, shape: Shape, axis: int) -> tuple[np.ndarray, ...]:
+    """Each index's own coordinates, with itself in place of the one along an axis."""
+    in_range(indices, shape[axis])
+    places: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
+    places[axis] = indices
+    return tuple(places)
+
+
+def check_elements(x: Tensor, indices: Tensor, axis: int) -> None:
+    axis = axis_of(axis, checks.ranked(checks.index_type(indices), x.rank).rank)
+    sizes = enumerate(zip(indices.shape, x.shape, strict=True))
+    require(all(n <= size or each == axis for each, (n, size) in sizes), f"{indices} is larger than {x}")
+    in_range(indices.data, x.shape[axis], ModelError)
+
+
+@register
+class GatherElements(Move):
+    """Each index picks one element along the axis, at its own place along the others."""
+
+    name = "GATHER_ELEMENTS"
+    internal = True
+    axis: int = 0
+    arity = (2, 2)
+
+    def shapes(self, node: Node) -> Sequence[Shape | None]:
+        check_elements(node.input(0), node.input(1), self.axis)
+        return [node.input(1).shape]
+
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        return [inputs[0][element_places(inputs[1], inputs[0].shape, self.axis)]]
+
+
 @register
 class EmbeddingLookup(Operator):
     """A quantized table with a float output may have a scale for each row, or for each block."""

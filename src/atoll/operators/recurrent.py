@@ -1,7 +1,7 @@
 """Recurrent operators. Each is defined as its cell's steps, so no device needs a kernel for one.
 
 Their states are variable inputs, which they update. Once specialised, a node has the new states as further
-outputs. A sequence is unrolled, or if it is too long for that, the same step runs in a loop.
+outputs. The step goes along a sequence by `scan`.
 """
 
 from __future__ import annotations
@@ -10,13 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar, Literal
 
-import numpy as np
-
-from atoll.graph import Graph, Node, Shape, Tensor
+from atoll.graph import Node, Shape, Tensor
 from atoll.operators.checks import FLOAT, QUANTIZED
 from atoll.operators.compose import Composer
 from atoll.operators.definition import require
-from atoll.operators.interpreter import Evaluator, Nested, Watch
 from atoll.operators.products import DYNAMIC_RANGE
 from atoll.operators.recurrent_cells import (
     Cell,
@@ -28,9 +25,8 @@ from atoll.operators.recurrent_cells import (
     relabelled,
 )
 from atoll.operators.recurrent_integer import IntegerLstmCell
-from atoll.operators.registry import evaluate, operator_of, register, work
-
-UNROLLED_NODES = 32_768
+from atoll.operators.registry import operator_of, register, work
+from atoll.operators.scans import scan
 
 
 class _Pass:
@@ -44,21 +40,23 @@ class _Pass:
         require(all(x.shape[:-1] == leading for x in sources), "its sequences differ in length or batch")
         self.states = [cell.take([position], batch, width)[0] for position, width in cell.states.items()]
         self.projected = cell.project(add, [_reordered(add, node, x) for x in sources])
-        preamble = len(add.nodes)
 
-        self.row = replace(self.projected, shape=(batch, self.projected.shape[1]))
-        self.before = [replace(state, data=None) for state in self.states]
-        output, after = cell.step(add, self.row, *self.before)
-        kinds = [[(tensor.shape, tensor.dtype) for tensor in each] for each in (after, self.before)]
+        trial = Composer(node)
+        row = replace(self.projected, shape=(batch, self.projected.shape[1]))
+        [output], after = self.step(trial, [row], self.states)
+        kinds = [[(tensor.shape, tensor.dtype) for tensor in each] for each in (after, self.states)]
         require(kinds[0] == kinds[1], f"a step would turn the states {self.states} into {after}")
         require(output.dtype == node.output.dtype, f"the output must be {output.dtype}")
-        self.step, self.after = add.nodes[preamble:], [output, *after]
-        del add.nodes[preamble:]
-        self.size = steps * len(self.step)
-        self.work = sum(map(work, add.nodes)) + steps * sum(map(work, self.step))
+        self.work = sum(map(work, add.nodes)) + steps * sum(map(work, trial.nodes))
+
+    def step(
+        self, add: Composer, rows: list[Tensor], states: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        output, after = self.cell.step(add, rows[0], *states)
+        return [output], after
 
 
-class Recurrent(Nested, CellSettings):
+class Recurrent(CellSettings):
     input_rank: ClassVar[int] = 3  # 2 for a single step.
     kinds: ClassVar[tuple[str, ...]] = (FLOAT, DYNAMIC_RANGE)
     foldable = False
@@ -89,45 +87,16 @@ class Recurrent(Nested, CellSettings):
         return sum(each.work for each in self._passes(node))
 
     def expand(self, node: Node) -> list[Node] | None:
-        passes, steps = self._passes(node), self._extent(node)[0]
-        if sum(each.size for each in passes) > UNROLLED_NODES:
-            return None
-        add = Composer(node)
-        sequences, final = [], []
-        for backward, each in enumerate(passes):
-            add.nodes += each.add.nodes
-            rows, states, outputs = add.split(each.projected, 0, steps), each.states, []
-            for row in rows[::-1] if backward else rows:
-                output, states = each.cell.step(add, row, *states)
-                outputs.append(output)
-            sequences.append(add("CONCATENATION", *(outputs[::-1] if backward else outputs), axis=0))
-            final += states
-        if self.merge_outputs:
-            sequences = [add("CONCATENATION", *sequences, axis=1)]
-        if _is_batch_major(node):
-            sequences = [_reordered(add, node, add("RESHAPE", x, [steps, -1, x.shape[1]])) for x in sequences]
-        return _delivered(add, [*sequences, *final])
-
-    def run(self, node: Node, watch: Watch, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        given = {t: array for t, array in zip(node.inputs, inputs, strict=True) if t and t.data is None}
-        steps, batch = self._extent(node)
-        sequences, final = [], []
+        add, sequences, final = Composer(node), [], []
         for backward, each in enumerate(self._passes(node)):
-            own = {each.row, *each.before, *(tensor for part in each.step for tensor in part.outputs)}
-            weights = list({t for part in each.step for t in part.operands if t.data is None} - own)
-            preamble = Graph(list(given), [each.projected, *each.states, *weights], each.add.nodes)
-            projected, *values = Evaluator(preamble).run(list(given.values()), watch)
-            states, values = values[: len(each.states)], values[len(each.states) :]
-            step = Evaluator(Graph([each.row, *each.before, *weights], each.after, each.step))
-            rows = projected.reshape(steps, batch, -1)
-            sequence = np.empty((steps, batch, each.cell.width), node.output.dtype)
-            for time in reversed(range(steps)) if backward else range(steps):
-                sequence[time], *states = step.run([rows[time], *states, *values], watch)
-            sequences.append(sequence.swapaxes(0, 1) if _is_batch_major(node) else sequence)
+            add.nodes += each.add.nodes
+            rows = add("RESHAPE", each.projected, [*self._extent(node), each.projected.shape[1]])
+            outputs, states = scan(add, each.step, [rows], each.states, reverse=bool(backward))
+            sequences += outputs
             final += states
         if self.merge_outputs:
-            sequences = [np.concatenate(sequences, axis=2)]
-        return [x.reshape(t.shape) for x, t in zip([*sequences, *final], node.outputs, strict=False)]
+            sequences = [add("CONCATENATION", *sequences, axis=2)]
+        return _delivered(add, [*(_reordered(add, node, x) for x in sequences), *final])
 
     def _extent(self, node: Node) -> tuple[int, int]:
         """The number of steps, and the batch."""
@@ -275,10 +244,6 @@ class Lstm(_OneWayLstm):
             return super().expand(node)
         add, results = basic_lstm(node)
         return _delivered(add, results + results[:2])
-
-    def run(self, node: Node, watch: Watch, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        basic = self.kernel_type == "BASIC"
-        return evaluate(node, inputs) if basic else super().run(node, watch, *inputs)
 
 
 @register

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from atoll.errors import InputError, ModelError
-from atoll.graph import Node, Shape
+from atoll.graph import Node, Shape, Tensor
 from atoll.operators import arithmetic, checks
 from atoll.operators.arithmetic import signing_zeros
 from atoll.operators.checks import FLOAT, INTEGER, axis_of, index_type, integers
+from atoll.operators.compose import Composer
 from atoll.operators.definition import Operator, require
-from atoll.operators.gathers import in_range
+from atoll.operators.gathers import check_elements, element_places, in_range
 from atoll.operators.moves import Move
 from atoll.operators.registry import register
 
@@ -24,6 +25,91 @@ def flat_indices(indices: np.ndarray, shape: Shape) -> np.ndarray:
     in_range(indices, shape)
     strides = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], np.int64)
     return (indices * strides).sum(-1).ravel()
+
+
+@register
+class ScatterInto(Move):
+    """A tensor with updates at some indices. They are made in order, so the last for one place stays.
+
+    The indices' last axis holds coordinates, as for GATHER_ND. With an `axis`, see GATHER_ELEMENTS.
+    """
+
+    name = "SCATTER_INTO"
+    internal = True
+    axis: int | None = None
+    combine: Literal["NONE", "ADD", "MUL", "MAXIMUM", "MINIMUM"] = "NONE"  # With what was there.
+    skips_negative: bool = False  # A negative index drops its row. It needs one coordinate.
+    arity = (3, 3)
+    sources = (0, 2)
+    operations: ClassVar[dict[str, np.ufunc]] = {
+        "ADD": np.add,
+        "MUL": np.multiply,
+        "MAXIMUM": np.maximum,
+        "MINIMUM": np.minimum,
+    }
+
+    def shapes(self, node: Node) -> Sequence[Shape | None]:
+        x, indices, updates = node.operands
+        if self.combine != "NONE":
+            checks.expect(x, (*checks.FLOATS, INTEGER, checks.BOOL))
+        if self.axis is not None:
+            require(not self.skips_negative, "only rows can be dropped")
+            check_elements(x, indices, self.axis)
+            checks.shaped(updates, indices.shape)
+            return [x.shape]
+        depth = checks.at_least(index_type(indices), 1).shape[-1]
+        require(0 < depth <= (1 if self.skips_negative else x.rank) <= x.rank, f"{indices} does not fit {x}")
+        checks.shaped(updates, (*indices.shape[:-1], *x.shape[depth:]))
+        if indices.data is not None:
+            in_range(indices.data[self._kept(indices.data)], x.shape[:depth], ModelError)
+        return [x.shape]
+
+    def expand(self, node: Node) -> list[Node] | None:
+        if node.input(2).size:
+            return super().expand(node)
+        add = Composer(node)
+        add("BROADCAST_TO", node.input(0), list(node.output.shape), out=node.output)
+        return add.nodes
+
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        x, indices, updates = inputs
+        if self.axis is not None:
+            places = np.ravel_multi_index(element_places(indices, x.shape, self.axis), x.shape).ravel()
+            x, updates = x.ravel(), updates.ravel()
+        else:
+            kept, head = self._kept(indices), x.shape[: indices.shape[-1]]
+            places, updates = flat_indices(indices[kept], head), updates[kept]
+            x = x.reshape(math.prod(head), *x.shape[len(head) :])
+        operation = self.operations.get(self.combine)
+
+        def updated(x: np.ndarray, updates: np.ndarray) -> np.ndarray:
+            out = x.copy()
+            if operation:
+                operation.at(out, places, updates)
+            else:
+                out[places] = updates
+            return out.reshape(node.output.shape)
+
+        return [signing_zeros(operation, updated, x, updates) if operation else updated(x, updates)]
+
+    def _kept(self, indices: np.ndarray) -> np.ndarray:
+        return np.asarray((indices >= 0).all(-1) | (not self.skips_negative))
+
+
+def _scattered(
+    add: Composer, first: Tensor, indices: Tensor, updates: Tensor, out: Tensor, **attributes: object
+) -> Tensor:
+    """Updates into a tensor of the output's shape that is filled with one value."""
+    shape = list(add.node.output.shape)
+    if not indices.shape[-1]:  # With no coordinates, every update is of the whole.
+        whole = add("RESHAPE", add("BROADCAST_TO", first, shape), [1, *shape])
+        zeros = np.zeros((count := math.prod(indices.shape[:-1]), 1), np.int32)
+        rows = add("RESHAPE", updates, [count, *shape])
+        return add(
+            "RESHAPE", add(ScatterInto.name, whole, zeros, rows, out=None, **attributes), shape, out=out
+        )
+    filled = add("BROADCAST_TO", first, shape)
+    return add(ScatterInto.name, filled, indices, updates, out=out, **attributes)
 
 
 @register
@@ -51,15 +137,15 @@ class ScatterNd(Operator):
         in_range(indices.data, tuple(shape[:depth]), ModelError)
         return [tuple(shape)]
 
-    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        (indices, updates, _), y = inputs, node.output
-        head, tail = y.shape[: indices.shape[-1]], y.shape[indices.shape[-1] :]
-        places = flat_indices(indices, head)
-        quantized = checks.kind(y) == checks.QUANTIZED
-        out = np.zeros((math.prod(head), *tail), np.float32 if quantized else y.dtype)
-        terms = arithmetic.dequantize(updates, node.input(1)) if quantized else updates
-        np.add.at(out, places, terms.reshape(len(places), *tail))
-        return [(arithmetic.quantize(out, y) if quantized else out).reshape(y.shape)]
+    def expand(self, node: Node) -> list[Node]:
+        add, (indices, updates, _), y = Composer(node), node.operands, node.output
+        if quantized := checks.kind(y) == checks.QUANTIZED:
+            updates = add("DEQUANTIZE", updates, out=add.tensor(np.float32))
+        zero, out = add.constant(np.zeros((), updates.dtype)), add.like(updates) if quantized else y
+        sums = _scattered(add, zero, indices, updates, out, combine="ADD")
+        if quantized:
+            add("QUANTIZE", sums, out=y)
+        return add.nodes
 
 
 @register
@@ -85,21 +171,24 @@ class SparseToDense(Move):
             in_range(indices.data.reshape(count, depth), tuple(shape), ModelError)
         return [tuple(shape)]
 
-    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        (indices, _, given, default), y = inputs, node.output
-        out = np.full(y.size, default.reshape(()), y.dtype)
-        out[flat_indices(indices.reshape((*indices.shape, 1, 1)[:2]), y.shape)] = given
-        return [out.reshape(y.shape)]
+    def expand(self, node: Node) -> list[Node] | None:
+        if rescaled := super().expand(node):
+            return rescaled
+        add, (indices, _, given, default) = Composer(node), node.operands
+        count, depth = (*indices.shape, 1, 1)[:2]
+        indices, updates = add("RESHAPE", indices, [count, depth]), add("BROADCAST_TO", given, [count])
+        _scattered(add, add("RESHAPE", default, []), indices, updates, node.output)
+        return add.nodes
 
 
 class Segments(Operator):
-    """Combines the rows that share an id."""
+    """Combines the rows that share an id. A negative id drops its row."""
 
     kinds = (FLOAT, INTEGER)
     arity = (3, 3)
     results = 1
     parameters = (2,)
-    operation: ClassVar[np.ufunc]
+    combine: ClassVar[str]
 
     def count(self, node: Node) -> int | None:
         given = integers(node.input(2), 1)
@@ -115,25 +204,17 @@ class Segments(Operator):
             in_range(ids.data[ids.data >= 0], count, ModelError)
         return [(count, *x.shape[ids.rank :])]
 
-    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        x, ids, y = inputs[0], inputs[1], node.output
-        limits: Any = np.finfo(y.dtype) if y.dtype.kind == "f" else np.iinfo(y.dtype)
-        identity = {"maximum": limits.min, "minimum": limits.max}.get(
-            self.operation.__name__, self.operation.identity
-        )
-        kept = ids >= 0  # A negative id drops its row.
-        in_range(ids[kept], y.shape[0])
-
-        def combine(rows: np.ndarray) -> np.ndarray:
-            out = np.full(y.shape, identity, y.dtype)
-            self.operation.at(out, ids[kept], rows)
-            return out
-
-        return [signing_zeros(self.operation, combine, x[kept])]
+    def expand(self, node: Node) -> list[Node]:
+        add, (x, ids, *_), y = Composer(node), node.operands, node.output
+        limits = np.finfo(y.dtype) if y.dtype.kind == "f" else np.iinfo(y.dtype)
+        identity = {"ADD": 0, "MUL": 1, "MAXIMUM": limits.min, "MINIMUM": limits.max}[self.combine]
+        first, indices = add.constant(np.array(identity, y.dtype)), add("RESHAPE", ids, [*ids.shape, 1])
+        _scattered(add, first, indices, x, y, combine=self.combine, skips_negative=True)
+        return add.nodes
 
 
-for _name, _operation in {"SUM": np.add, "PROD": np.multiply, "MAX": np.maximum, "MIN": np.minimum}.items():
-    register(type(_name, (Segments,), {"name": f"UNSORTED_SEGMENT_{_name}", "operation": _operation}))
+for _name, _combine in {"SUM": "ADD", "PROD": "MUL", "MAX": "MAXIMUM", "MIN": "MINIMUM"}.items():
+    register(type(_name, (Segments,), {"name": f"UNSORTED_SEGMENT_{_name}", "combine": _combine}))
 
 
 @register
@@ -141,7 +222,7 @@ class SegmentSum(Segments):
     name = "SEGMENT_SUM"
     arity = (2, 2)
     parameters = (1,)
-    operation = np.add
+    combine = "ADD"
 
     def count(self, node: Node) -> int | None:
         ids = checks.ranked(node.input(1), 1).data

@@ -2,93 +2,113 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+import heapq
+from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from atoll.errors import InputError
-from atoll.graph import Node, Shape
-from atoll.operators import checks
-from atoll.operators.arithmetic import dequantize, quantize
-from atoll.operators.definition import Operator, require
+from atoll.graph import Node, Shape, Tensor
+from atoll.operators import arithmetic, checks
+from atoll.operators.compose import Composer
+from atoll.operators.definition import Math, Numbers, Operator, require
 from atoll.operators.registry import register
 
-FIRST_BATCH, LARGEST_BATCH = 48, 512
-
-# Candidates, best first: each one's box by number, and its class, or None if all compete with each other.
-Batch = tuple[np.ndarray, "np.ndarray | None"]
+NEGATIVE_SIGMA = "soft_nms_sigma must not be negative"
 
 
-def best_first(scores: np.ndarray) -> np.ndarray:
-    """Positions by falling score, with equal scores in their own order. NaN comes last."""
-    return (-scores).argsort(kind="stable")
+def overlap(m: Math, first: Sequence[Numbers], second: Sequence[Numbers]) -> Numbers:
+    """Intersection over union. A box is its top, left, bottom and right. Two empty ones give NaN."""
+    height, width = (
+        m.maximum(m.minimum(first[low + 2], second[low + 2]) - m.maximum(first[low], second[low]), 0)
+        for low in range(2)
+    )
+    one, other = ((bottom - top) * (right - left) for top, left, bottom, right in (first, second))
+    shared = height * width
+    return shared / (one + other - shared)
 
 
-def batches(numbers: np.ndarray, classes: np.ndarray | None = None) -> Iterator[Batch]:
-    """The first few candidates mostly settle the result, so batches start small."""
-    start, size = 0, FIRST_BATCH
-    while start < len(numbers):
-        part = slice(start, start + size)
-        yield numbers[part], None if classes is None else classes[part]
-        start, size = start + size, min(2 * size, LARGEST_BATCH)
+@register
+class Suppress(Operator):
+    """From corners [..., 4, boxes], scores [..., classes, boxes] and settings, the best boxes and scores.
+
+    The settings are the most overlap, a score that must be passed, and a sigma, which unless it is 0 lowers
+    a score by each overlap. A box competes only within its class. Results are `class * boxes + box`, by
+    falling score and then by that number, and are padded with -1 and scores of 0. The corners broadcast.
+    """
+
+    name = "SUPPRESS"
+    internal = True
+    kinds = (checks.FLOAT,)
+    gives = ("int32", "float32")
+    limit: int = 1
+    class_limit: int | None = None
+    reaching: bool = False  # Whether exactly the most overlap is too much.
+    arity = (3, 3)
+    results = 2
+
+    @property
+    def most_of_a_class(self) -> int:
+        return self.limit if self.class_limit is None else min(self.class_limit, self.limit)
+
+    def infer(self, node: Node) -> Sequence[Shape | None]:
+        corners, scores, settings = node.operands
+        checks.same_type(checks.expect(scores, self.kinds), corners, settings, node.outputs[1])
+        checks.typed(node.output, "int32")
+        checks.shaped(settings, (3,))
+        sets, count = checks.at_least(scores, 2).shape[:-2], scores.shape[-1]
+        fits = corners.shape[-2:] == (4, count) and checks.broadcast(corners.shape[:-2], sets) == sets
+        require(fits, f"{corners} does not hold the corners for {scores}")
+        return [(*sets, self.limit)] * 2
+
+    def work(self, node: Node) -> int:
+        scores = node.input(1)
+        return scores.size * min(scores.shape[-1], self.limit)
+
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        corners, scores, settings = inputs
+        if not settings[2] >= 0:
+            raise InputError(NEGATIVE_SIGMA)
+        corners = np.broadcast_to(corners, (*scores.shape[:-2], *corners.shape[-2:]))
+        numbers, kept = np.full(node.output.shape, -1, np.int32), np.zeros(node.output.shape, np.float32)
+        for place in np.ndindex(scores.shape[:-2]):
+            for row, found in enumerate(self._choose(corners[place], scores[place], settings)):
+                numbers[place][row], kept[place][row] = found
+        return [numbers, kept]
+
+    def _choose(
+        self, corners: np.ndarray, scores: np.ndarray, settings: np.ndarray
+    ) -> list[tuple[int, float]]:
+        """A candidate meets the kept boxes when it comes to the top. If its score falls, it waits again."""
+        (most, least, sigma), passing = settings, np.flatnonzero(scores > settings[1])
+        pairs = zip((-scores.ravel()[passing]).tolist(), passing.tolist(), strict=True)
+        heapq.heapify(waiting := [(negated, number, 0) for negated, number in pairs])
+        kept: list[list[int]] = [[] for _ in scores]
+        chosen: list[tuple[int, float]] = []
+        while waiting and len(chosen) < self.limit:
+            negated, number, met = heapq.heappop(waiting)
+            (label, box), score = divmod(number, scores.shape[1]), np.float32(-negated)
+            if len(kept[label]) >= self.most_of_a_class:
+                continue
+            shares = overlap(arithmetic.NUMPY, [*corners[:, kept[label][met:]]], [*corners[:, box, None]])
+            if (shares >= most if self.reaching else shares > most).any():
+                continue
+            shares = shares[shares > 0]
+            lowered = score * np.exp(np.float32(-0.5) / sigma * shares * shares).prod() if sigma else score
+            if lowered == score:
+                kept[label].append(box)
+                chosen.append((number, float(score) + 0.0))
+            elif lowered > least:
+                heapq.heappush(waiting, (-float(lowered), number, len(kept[label])))
+        return chosen
 
 
-def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Intersection over union of each with each. A box is a column: top, left, bottom, right."""
-    sides = np.minimum(first[2:, :, None], second[2:, None])
-    sides -= np.maximum(first[:2, :, None], second[:2, None])
-    np.maximum(sides, np.zeros_like(sides), out=sides)
-    shared = sides[0] * sides[1]
-    areas = _areas(first)
-    union = areas[:, None] + (areas if second is first else _areas(second))
-    union -= shared
-    shared /= union  # Two empty boxes give NaN, which passes no threshold.
-    return shared
-
-
-def _areas(boxes: np.ndarray) -> np.ndarray:
-    sides = boxes[2:] - boxes[:2]
-    return sides[0] * sides[1]
-
-
-def suppress(
-    candidates: Iterable[Batch], corners: np.ndarray, threshold: float, limit: int, class_limit: int = 0
-) -> tuple[list[int], list[int]]:
-    """The numbers and classes of the boxes that are kept."""
-    numbers: list[int] = []
-    labels: list[int] = []
-    counts: Counter[int] = Counter()
-    for batch, classes in candidates:
-        if numbers:
-            kept, boxes = corners.take(numbers, axis=1), corners.take(batch, axis=1)
-            clear = ~_conflicts(kept, boxes, threshold, np.array(labels), classes).any(axis=0)
-            batch, classes = batch[clear], None if classes is None else classes[clear]
-        boxes = corners.take(batch, axis=1)
-        # Each row becomes the bits of one Python integer, so that the greedy choice costs no NumPy calls.
-        rows = np.packbits(_conflicts(boxes, boxes, threshold, classes, classes), axis=1, bitorder="little")
-        bits, width, undecided = rows.tobytes(), rows.shape[1], (1 << len(batch)) - 1
-        while undecided and len(numbers) < limit:
-            lowest = undecided & -undecided
-            i = lowest.bit_length() - 1
-            undecided ^= lowest
-            if classes is not None:
-                label = classes.item(i)
-                counts[label] += 1
-                if counts[label] > class_limit:
-                    continue
-                labels.append(label)
-            numbers.append(batch.item(i))
-            undecided &= ~int.from_bytes(bits[i * width : (i + 1) * width], "little")
-        if len(numbers) == limit:
-            break
-    return numbers, labels
-
-
-def _conflicts(first: np.ndarray, second: np.ndarray, threshold: float, classes: Any, others: Any) -> Any:
-    conflicts = overlaps(first, second) > np.float32(threshold)
-    return conflicts if others is None else conflicts & (classes[:, None] == others)
+def real(add: Composer, x: Tensor) -> Tensor:
+    """In float32."""
+    if x.dtype == np.float32:
+        return x
+    return add("DEQUANTIZE" if x.quantized else "CAST", x, out=add.tensor(np.float32))
 
 
 @register
@@ -118,28 +138,30 @@ class NonMaxSuppression(Operator):
     def work(self, node: Node) -> int:
         return node.input(1).size * min(node.input(1).size, node.output.size)
 
-    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        boxes, scores, _, *settings = (
-            dequantize(array, tensor).astype(np.float32)
-            for array, tensor in zip(inputs, node.operands, strict=True)
-        )
-        most_overlap, least_score, sigma = (*(setting.ravel()[0] for setting in settings), 0)[:3]
-        if not sigma >= 0:
-            raise InputError(f"soft_nms_sigma must not be negative, but is {sigma}")
+    def expand(self, node: Node) -> list[Node]:
+        add, (boxes, scores, _, *given), limit = Composer(node), node.operands, node.output.size
+        if not (limit and scores.size):
+            for y in node.outputs:
+                add("BROADCAST_TO", add.constant(arithmetic.zero(y), y.quantization), list(y.shape), out=y)
+            return add.nodes
         # Either pair of opposite corners may describe a box.
-        corners = np.concatenate(
-            (np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])), 1
-        ).T
-        limit = inputs[2].item()
-        if sigma > 0:
-            numbers = _suppress_softly(corners, scores, most_overlap, least_score, sigma, limit)
-        else:
-            order = best_first(scores)[: np.count_nonzero(scores > least_score)]
-            threshold = np.nextafter(most_overlap, np.float32(-1))  # Here, reaching it is too much.
-            numbers = suppress(batches(order), corners, threshold, limit)[0]
-        padding = (0, limit - len(numbers))
-        kept = [quantize(np.pad(scores[numbers], padding), tensor) for tensor in node.outputs[1:-1]]
-        return [np.pad(np.array(numbers, np.int32), padding), *kept, np.array(len(numbers), np.int32)]
+        ends = add.split(add("TRANSPOSE", real(add, boxes), [1, 0]), 0, 2)
+        corners = add("CONCATENATION", add("MINIMUM", *ends), add("MAXIMUM", *ends), axis=0)
+        settings = [*(add("RESHAPE", real(add, each), [1]) for each in given), [0.0]][:3]
+        numbers, kept = add.several(
+            Suppress.name,
+            corners,
+            add("RESHAPE", real(add, scores), [1, scores.size]),
+            add("CONCATENATION", *settings, axis=0),
+            outputs=[add.tensor(np.int32), add.tensor(np.float32)],
+            limit=limit,
+            reaching=True,
+        )
+        add("MAXIMUM", numbers, 0, out=node.output)
+        for tensor in node.outputs[1:-1]:
+            add("QUANTIZE" if tensor.quantized else "CAST", kept, out=tensor)
+        add("SUM", add("MINIMUM", add("ADD", numbers, 1), 1), [0], out=node.outputs[-1])
+        return add.nodes
 
 
 @register
@@ -150,18 +172,3 @@ class SoftNonMaxSuppression(NonMaxSuppression):
     gives = ("int32", "float32", "int32")
     arity = (6, 6)
     results = 3
-
-
-def _suppress_softly(
-    corners: np.ndarray, scores: np.ndarray, most_overlap: float, least_score: float, sigma: float, limit: int
-) -> list[int]:
-    """The boxes that are kept. `scores` is lowered in place."""
-    numbers: list[int] = []
-    remaining = np.flatnonzero(scores > least_score)
-    while remaining.size and len(numbers) < limit:
-        numbers.append(remaining.item(scores[remaining].argmax()))
-        remaining = remaining[remaining != numbers[-1]]
-        overlap = np.nan_to_num(overlaps(corners[:, numbers[-1:]], corners[:, remaining])[0])
-        scores[remaining] *= np.exp(np.float32(-0.5 / sigma) * overlap * overlap)
-        remaining = remaining[(overlap < most_overlap) & (scores[remaining] > least_score)]
-    return numbers

@@ -9,12 +9,13 @@ import numpy as np
 
 from atoll import operators
 from atoll.errors import InputError, ModelError
-from atoll.graph import Node, Shape, Tensor
+from atoll.graph import Graph, Node, Shape, Tensor
+from atoll.graph.graph import live
 from atoll.operators import Composer
-from atoll.operators.interpreter import Nested
+from atoll.operators.control import subgraph
+from atoll.operators.scans import Scan
 
 MAX_STEPS = 1_000_000  # Nodes handled in all, with branches inlined and operators expanded.
-EXPANDED_STEPS = 100_000  # After so many, recurrent operators are no longer unrolled.
 FOLDED_BYTES = 1 << 20  # What one fold may make out of nothing. Past that, it may only widen its inputs.
 FOLDED_WIDENING = 4
 FOLDED_WORK = 1 << 22
@@ -91,6 +92,8 @@ class Simplifier:
     def _add_inferred(self, node: Node) -> list[Tensor]:
         self._budget.step()
         node.inputs = [None if tensor is None else self._merged(tensor) for tensor in node.inputs]
+        if node.operator == Scan.name:
+            self._simplify_step(node)
         if not operators.lookup(node.operator).foldable:
             return self._rewritten(node) or self._kept(node)
         results = tuple((t.shape, t.dynamic, t.dtype, t.quantization) for t in node.outputs)
@@ -99,6 +102,19 @@ class Simplifier:
         if tensors is None:
             tensors = self._results[key] = self._folded(node) or self._rewritten(node) or self._kept(node)
         return tensors
+
+    def _simplify_step(self, node: Node) -> None:
+        """What all steps share may have folded into a constant by now, such as weights that were stacked."""
+        operator, body = operators.operator_of(node, Scan), subgraph(node, "body")
+        pairs = zip(operator.parts(body.inputs)[2], operator.parts(node.operands)[2], strict=True)
+        known = {parameter: tensor for parameter, tensor in pairs if tensor.data is not None}
+        inner = Simplifier(self._budget, self._rewrites)
+        nodes = [replace(each, inputs=[t and known.get(t, t) for t in each.inputs]) for each in body.nodes]
+        outputs = inner._add_all(nodes, [known.get(tensor, tensor) for tensor in body.outputs])
+        kept = [place for place, parameter in enumerate(body.inputs) if parameter not in known]
+        step = Graph([body.inputs[place] for place in kept], outputs, live(inner.nodes, outputs), body.name)
+        node.inputs = [node.inputs[place] for place in kept]
+        node.attributes = {**node.attributes, "body_subgraph": step}
 
     def _merged(self, tensor: Tensor) -> Tensor:
         if tensor.data is None or tensor.data.nbytes > SMALL_BYTES:
@@ -141,8 +157,6 @@ class Simplifier:
                     result = rewrite(node, self._producers, add)
                     if result is not None:
                         return self._add_all(add.nodes, [result])
-        if self._budget.steps > EXPANDED_STEPS and isinstance(operators.lookup(node.operator), Nested):
-            return None
         parts = operators.expand(node)
         if parts is None:
             return None

@@ -11,6 +11,7 @@ from atoll.errors import InputError, ModelError
 from atoll.tasks import columns
 from atoll.tasks.grids import Size, cell_centres
 from atoll.tasks.heads import BINS, Head, HeadHints, recognise, ssd_places
+from atoll.tasks.suppression import batches, suppress
 
 THRESHOLD = OVERLAP = 0.4  # As in Frigate's own detectors.
 
@@ -44,9 +45,6 @@ def decode(
         found = _joined(head, tables[0].T if head.transposed else tables[0], threshold)
     kept = np.flatnonzero(np.isfinite(found.boxes).all(axis=1))
     if head.kind != "selected" and limit > 0:
-        # Imported here, since the operators would delay the start of a program that only reads an SSD.
-        from atoll.operators.suppression import batches, suppress
-
         candidates = batches(kept, None if across_classes else found.classes[kept])
         with np.errstate(all="ignore"):
             kept = np.array(suppress(candidates, found.boxes.T, overlap, limit, limit)[0], np.intp)

@@ -55,6 +55,11 @@ class Kernel:
         """An estimate, with everything in the nearest cache."""
         raise NotImplementedError
 
+    @property
+    def erratic(self) -> bool:
+        """Whether some data makes it take many times its estimate."""
+        return False
+
     def multiplies_floats(self, operands: Sequence[Operand]) -> bool:
         """Whether it is a long float layer. Dead channels fill those with subnormal numbers."""
         return False
@@ -72,6 +77,7 @@ class Launch(NamedTuple):
     origins: tuple[int, ...]
     jumps_to: object = None  # If its kernel says so, the run goes on at the launch that `lands` this.
     lands: object = None
+    turns: int = 0  # Of the loop that its jump closes, if they are known.
 
 
 def ceiling(count: int, size: int) -> int:

@@ -202,11 +202,17 @@ def tabulated(v: Vectors, table: Table, index: Value) -> Any:
 @costs(8)
 def checked(v: Vectors, index: Value, fault: Table, number: Value, size: int) -> Value:
     """An index, as int32. One that is out of range reads element 0 and makes the run fail."""
-    wrong = (index < 0) | (index >= size)
+    inside = (index >= 0) & (index < size)
+    return v.where(required(v, inside, inside, fault, number), index, 0).to(I32)
+
+
+@costs(4)
+def required(v: Vectors, x: Value, holds: Value, fault: Table, number: Value) -> Value:
+    """`x`. Unless the condition holds in every lane, the run fails with the message of this number."""
     counted = v.constants([lane < fault.used for lane in range(fault.lanes)], BOOL)
-    with v.when(v.across([(wrong & counted).to(I32)], lambda a, b: a | b).part(0, 1) != 0):
+    with v.when(v.any(~holds & counted)):
         fault.pointer[0] = number.part(0, 1).to(I64)
-    return v.where(wrong, 0, index).to(I32)
+    return x
 
 
 @costs(12)

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from atoll.devices.fusion.language import F32, I8, I16, I32, U8, U32, Pointer, Value
+from atoll.devices.fusion.language import BOOL, F32, I8, I16, I32, I64, U8, U32, Pointer, Value
 from atoll.devices.fusion.language.mathematics import ROUNDER, Mathematics
 
 
@@ -181,6 +181,17 @@ class Vectors(Mathematics):
     def flushing(self, wanted: bool) -> Iterator[None]:
         """Code in which subnormal floats may count as zero, on processors that are very slow with them."""
         yield
+
+    @contextmanager
+    def unflushed(self) -> Iterator[None]:
+        """Code within `flushing` that calls out, and so needs the caller's rules for floats."""
+        yield
+
+    def first_lane(self, condition: Value) -> Value:
+        """The first in which it holds. There must be one, of 8, 16 or 32."""
+        dtype = np.dtype(f"u{condition.lanes // 8}")
+        bits = Value(self, self.builder.bitcast(condition.ir, ir.IntType(condition.lanes)), dtype).to(I64)
+        return self.intrinsic("llvm.cttz.i64", bits, self.constant(True, BOOL))
 
     def relax(self) -> None:
         """Tell the processor that this is a spin."""

@@ -47,3 +47,17 @@ def loops_of(batches: Sequence[Batch]) -> list[tuple[int, int]]:
         elif batch.launches[0].jumps_to in landings:
             loops.append((landings[batch.launches[0].jumps_to], place))
     return loops
+
+
+def cycles_of(batches: Sequence[Batch]) -> float:
+    """Of a whole run. A loop that has no count is taken to turn once."""
+    cycles = np.array([batch.cycles for batch in batches])
+    for first, last in loops_of(batches):
+        cycles[first : last + 1] *= batches[last].launches[0].turns or 1
+    return float(cycles.sum())
+
+
+def has_no_bound(batches: Sequence[Batch]) -> bool:
+    """Whether the data decides how long a run takes."""
+    uncounted = any(not batches[last].launches[0].turns for _, last in loops_of(batches))
+    return uncounted or any(launch.kernel.erratic for batch in batches for launch in batch.launches)

@@ -48,12 +48,13 @@ class Driver:
         self.perform, self.claim = target(module, "perform", 3), target(module, "claim", 3)
         self.work, self.post = target(module, "work", 1), target(module, "post", 4)
         self.attend, self.share = target(module, "attend", 1), target(module, "share", 4)
-        self.run = target(module, "run", 1)
+        self.pause, self.run = target(module, "pause", 2), target(module, "run", 1)
         self._perform(self.perform)
         self._claim(self.claim)
         self._work(self.work)
         self._post(self.post)
         self._attend(self.attend)
+        self._pause(self.pause)
         self._share(self.share)
         self._run(self.run)
 
@@ -73,7 +74,7 @@ class Driver:
                 )
 
         with v.forever() as leave:
-            leave(place[0] >= end)
+            leave((place[0] >= end) | (frame[Frame.STOPPED] != 0))  # A stopped kernel leaves rubbish.
             call = calls + place[0]
             count(call, -1)
             result[0] = v.call(code + call[Call.KERNEL], call + Call.OPERANDS, frame + Frame.BASES, scratch)
@@ -194,13 +195,17 @@ class Driver:
     @contextmanager
     def _when_due(self, v: Vectors, frame: Pointer) -> Iterator[None]:
         control = frame[Frame.CONTROL]
-        with v.when(control != 0), v.when(_now(v, frame[Frame.POOL].pointer()) >= control.pointer().read()):
-            yield
+        with v.when(control != 0):
+            due = _now(v, frame[Frame.POOL].pointer()) >= control.pointer().read()
+            with v.when(due | (frame[Frame.STOPPED] != 0)):
+                yield
 
     def _attend(self, v: Vectors) -> None:
         """attend(frame): call `Control.attend`. Gives whether it raised."""
         frame = v.parameters[0].pointer()
         pool, released = frame[Frame.POOL].pointer(), frame[Frame.KEEPS_GIL] == 0
+        with v.when(frame[Frame.STOPPED] != 0):
+            v.finish(1)
         with v.when(released):
             foreign(v, pool, "PyEval_RestoreThread", frame[Frame.THREAD_STATE])
         method = pool[ADDRESSES.index("attend")]
@@ -208,7 +213,16 @@ class Driver:
         foreign(v, pool, "Py_DecRef", result)
         with v.when(released):
             foreign(v, pool, "PyEval_SaveThread")
-        v.finish((result == 0).to(I64))
+        with v.when(result == 0):
+            (frame + Frame.STOPPED).update("xchg", 1)
+        v.finish(frame[Frame.STOPPED])
+
+    def _pause(self, v: Vectors) -> None:
+        """pause(frame, scratch): attend from a kernel on the caller's thread. Gives whether to stop."""
+        frame = v.parameters[0].pointer()
+        with v.when(v.parameters[1] == frame[Frame.SCRATCH]), self._when_due(v, frame):
+            v.call(self.attend, frame)
+        v.finish((frame + Frame.STOPPED).read())
 
     def _share(self, v: Vectors) -> None:
         """share(frame, board, first, end): run a stage with the workers. Gives whether it was stopped."""
@@ -248,11 +262,12 @@ class Driver:
         frame = v.parameters[0].pointer()
         control, stages = frame[Frame.CONTROL], frame[Frame.STAGES].pointer()
         rank, owned = v.local(1), v.local(0)
+        frame[Frame.PAUSE], frame[Frame.STOPPED] = v.address_of(self.pause), 0
         with v.when(control != 0):
             rank[0] = v.minimum(v.maximum(control.pointer()[1], 0), 2)
         board = frame[Frame.POOL].pointer() + PoolWords.BOARDS + rank[0] * Board.WORDS
 
-        def finish(stopped: int) -> None:
+        def finish(stopped: Value | int) -> None:
             with v.when(owned[0] != 0):
                 (board + Board.THREADS).update("xchg", 0)
                 (board + Board.OWNED).update("xchg", 0)
@@ -276,14 +291,14 @@ class Driver:
                     finish(1)
                 jumps[0] = v.call(self.perform, frame, task, 0)
             place[0] = v.where(jumps[0] != 0, frame[Frame.JUMPS].pointer()[stage], stage + 1)
-            with v.when(place[0] <= stage):
+            with v.when((place[0] <= stage) & (jumps[0] != Call.COUNTED)):
                 now = _now(v, frame[Frame.POOL].pointer())
                 with v.when(stage > loop_end[0]):
                     loop_end[0], loop_began[0] = stage, now
                 with v.when(now - loop_began[0] > frame[Frame.LOOP_NANOSECONDS]):
                     frame[Frame.FAULT] = Frame.TIMED_OUT
                 leave(frame[Frame.FAULT] != 0)
-        finish(0)
+        finish(frame[Frame.STOPPED])
 
 
 def truth(result: Value) -> Value:

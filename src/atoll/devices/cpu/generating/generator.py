@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,14 +12,15 @@ import numpy as np
 from llvmlite import ir
 
 from atoll.devices.cpu.generating import machine
-from atoll.devices.cpu.generating.batches import Batch, loops_of
+from atoll.devices.cpu.generating.batches import Batch, cycles_of, has_no_bound
 from atoll.devices.cpu.generating.costs import CYCLES_PER_SECOND, SLICE, Costs
 from atoll.devices.cpu.generating.entry import driver_image
 from atoll.devices.cpu.generating.lowering import lower
 from atoll.devices.cpu.generating.memory import CpuMemory, place_buffers, set_apart, weight_sections
+from atoll.devices.cpu.generating.pacing import long_launches, paced
 from atoll.devices.cpu.generating.schedule import TaskCutter
 from atoll.devices.cpu.generating.targets import BASELINES, TARGETS, Vectors
-from atoll.devices.cpu.running.interface import MAX_THREADS, Base, Board, Call, Description
+from atoll.devices.cpu.running.interface import MAX_THREADS, Base, Board, Call, Description, Frame
 from atoll.devices.fusion import llvm
 from atoll.devices.fusion.kernel import Kernel, Launch, Layout, Operand
 from atoll.devices.protocol import Artifact, Control, Options
@@ -61,7 +63,8 @@ def generate(graph: Graph, name: str, options: Options, control: Control) -> Art
     memory = place_buffers(batches, threads, options.reuse_buffers)
     if options.verbosity >= 2:
         _log_kernels(batches, iter([names[key] for key in keys]))
-    images = machine.build(_modules(names, target, options.verbosity, control), target)
+    long = set(map(key_of, long_launches(batches, threads)))
+    images = machine.build(_modules(names, long, target, options.verbosity, control), target)
     driver = driver_image(BASELINES[target.triple])
     starts = accumulate((image.code.size for image in images), initial=0)
     entries = {
@@ -72,7 +75,7 @@ def generate(graph: Graph, name: str, options: Options, control: Control) -> Art
         "target": name,
         "threads": threads,
         "entry": driver.symbols["enter"],
-        "estimate": sum(batch.cycles for batch in batches) / CYCLES_PER_SECOND,
+        "estimate": cycles_of(batches) / CYCLES_PER_SECOND,
         "arena": memory.arena,
         "scratch": memory.scratch,
         "kernels": len(images),
@@ -81,7 +84,7 @@ def generate(graph: Graph, name: str, options: Options, control: Control) -> Art
         "outputs": [(tensor.dtype.str, list(tensor.shape)) for tensor in graph.outputs],
         "labels": [(launch.label, list(launch.origins)) for launch in launches],
         "faults": faults,
-        "loops": bool(loops_of(batches)),
+        "loops": has_no_bound(batches),
         "weights": listing,
     }
     code = {name: image.code for name, image in zip(names.values(), images, strict=True)}
@@ -93,7 +96,7 @@ def key_of(launch: Launch) -> Key:
     return launch.kernel, tuple(map(Layout.of, launch.views))
 
 
-def emit(module: ir.Module, name: str, key: Key, target: type[Vectors]) -> None:
+def emit(module: ir.Module, name: str, key: Key, target: type[Vectors], long: bool = False) -> None:
     """kernel(operands, bases, scratch)"""
     v, operands = target(module, name, 3), []
     words, bases = v.parameters[0].pointer(), v.parameters[1].pointer()
@@ -102,18 +105,19 @@ def emit(module: ir.Module, name: str, key: Key, target: type[Vectors]) -> None:
         base = v.parameters[2] if layout.local else bases[word & (1 << Base.BITS) - 1]
         pointer = (base + (word >> Base.BITS)).pointer(layout.dtype)
         operands.append(Operand(pointer, layout.shape, layout.strides, layout.zero, layout.indexed))
-    with v.flushing(key[0].multiplies_floats(operands)):
+    pacing = paced(v, bases + -Frame.BASES, v.parameters[2]) if long else nullcontext()
+    with v.flushing(key[0].multiplies_floats(operands)), pacing:
         key[0].emit(v, operands)
     v.finish()
 
 
 def _modules(
-    names: dict[Key, str], target: type[Vectors], verbosity: int, control: Control
+    names: dict[Key, str], long: Container[Key], target: type[Vectors], verbosity: int, control: Control
 ) -> Iterator[ir.Module]:
     """One for each kernel, whose code then depends on no other's and is stored once for all that use it."""
     for key, name in names.items():
         control.check()
-        emit(module := ir.Module(), name, key, target)
+        emit(module := ir.Module(), name, key, target, key in long)
         if verbosity >= 3:
             log.debug("IR:\n%s", module)
         if verbosity >= 4:

@@ -14,7 +14,7 @@ from typing import TypedDict
 from atoll.system.calls import FUNCTIONS, SEMAPHORE_WORDS
 
 # Code runs only where this is the same as where it was generated. Raise it with any change to this file.
-VERSION = 1
+VERSION = 2
 
 
 class Description(TypedDict):
@@ -32,7 +32,7 @@ class Description(TypedDict):
         tuple[str, list[int]]
     ]  # What each launch is called in a profile, and the nodes that it computes.
     faults: list[str]  # The message of each check that kernels make.
-    loops: bool
+    loops: bool  # Whether the data decides how long it runs.
     weights: list[tuple[str, str, int, int, str]]  # The name, layout, offset, size and section of each.
 
 
@@ -92,6 +92,7 @@ class Frame:
     THREADS, SPIN, SCRATCH, SCRATCH_BYTES, TIMES, KEEPS_GIL = range(6, 12)
     ARRAYS, INPUT_COUNT, OUTPUT_COUNT, REPORT, JUMPS, LOOP_NANOSECONDS = range(12, 18)
     CONTROL, CONTROL_OBJECT, THREAD_STATE, FAULT = range(2 * LINE, 2 * LINE + 4)
+    PAUSE, STOPPED = range(3 * LINE - 2, 3 * LINE)  # The function that long kernels call, and its answer.
     SHARES = 3 * LINE
     TIMED_OUT = -1  # As a fault. The others count from 1 among the program's messages.
     BASES = SHARES + MAX_THREADS  # The addresses that operands count from.
@@ -106,6 +107,7 @@ class Base:
 
 class Call:
     KERNEL, WORDS, LABEL, OPERANDS = range(4)
+    COUNTED = 2  # A kernel gives 0 to go on, 1 to jump, or this to jump in a loop that is sure to end.
 
 
 class Array:

@@ -12,6 +12,8 @@ from llvmlite import ir
 
 from atoll.devices.fusion.language.values import ADDRESS, I64, Index, Pointer, Value, ir_constant, ir_type
 
+_SHORT_LOOP = 2_000  # Instructions in all of its turns.
+
 
 @dataclass
 class Loop:
@@ -33,6 +35,9 @@ class Code:
         self.function.attributes.alignstack = 64  # So that no spilled vector straddles two cache lines.
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.parameters = [Value(self, argument, I64) for argument in self.function.args]
+        # If it is set, each turn of a long loop ends by giving it the number of instructions in that turn.
+        self.spend: Callable[[int], None] | None = None
+        self._repeated = 0  # Instructions in the later turns of short loops.
 
     def constant(self, number: Any, dtype: np.dtype, lanes: int = 1) -> Value:
         return Value(self, ir_constant(number, dtype, lanes), dtype, lanes)
@@ -162,6 +167,23 @@ class Code:
         return self.intrinsic(f"llvm.vector.reduce.or.v{condition.lanes}i1", condition, lanes=1)
 
     @contextmanager
+    def _turn(self, stop: Index | None = None, start: Index = 0, step: int = 1) -> Iterator[None]:
+        """The body of a loop."""
+
+        def written() -> int:
+            return self._repeated + sum(len(block.instructions) for block in self.function.blocks)
+
+        before = written() if self.spend else 0
+        yield
+        if self.spend:
+            size = written() - before + 3
+            turns = len(range(start, stop, step)) if isinstance(start, int) and isinstance(stop, int) else 0
+            if 0 < turns * size <= _SHORT_LOOP:
+                self._repeated += (turns - 1) * size
+            else:
+                self.spend(size)
+
+    @contextmanager
     def forever(self) -> Iterator[Any]:
         """A loop with no count. It yields a function that leaves the loop if its condition holds."""
         body, after = self.function.append_basic_block(), self.function.append_basic_block()
@@ -172,7 +194,8 @@ class Code:
 
         self.builder.branch(body)
         self.builder.position_at_end(body)
-        yield leave
+        with self._turn():
+            yield leave
         self.builder.branch(body)
         self.builder.position_at_end(after)
 
@@ -198,7 +221,8 @@ class Code:
         entering = [self.value(start), *carry]
         phis = [value.like(builder.phi(value.ir.type)) for value in entering]
         loop = Loop(phis[0], phis[1:])
-        yield loop
+        with self._turn(stop, start, step):
+            yield loop
         following = phis[0] + step
         for phi, first, later in zip(phis, entering, (following, *loop.values), strict=True):
             phi.ir.add_incoming(first.ir, before)

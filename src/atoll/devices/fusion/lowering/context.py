@@ -53,11 +53,11 @@ class Lowering:
         yield
         self._current = outer
 
-    def launch(self, kernel: Kernel, views: Sequence[View], **flow: object) -> None:
+    def launch(self, kernel: Kernel, views: Sequence[View], turns: int = 0, **flow: object) -> None:
         nodes = sorted(self._current, key=lambda node: node.origins)
         label = " + ".join(dict.fromkeys(node.operator for node in nodes)) or "copy"
         origins = tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
-        self.shared.launches.append(Launch(kernel, views, label, origins, **flow))
+        self.shared.launches.append(Launch(kernel, views, label, origins, **flow, turns=turns))
 
     def compute(self, recipe: Recipe, views: list[View]) -> None:
         """Launch the device's kernel for one expression of each element. The last view is the output."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from atoll.devices.fusion import steps
@@ -15,19 +17,19 @@ from atoll.devices.fusion.lowering.terms import apply
 from atoll.devices.fusion.views import View
 from atoll.graph import Node
 from atoll.operators import lookup, operator_of
-from atoll.operators.gathers import Gather
+from atoll.operators.gathers import Gather, GatherElements
 from atoll.operators.reductions import Reducer
-from atoll.operators.registry import describe
 from atoll.operators.resizes import ResizeBilinear, ResizeNearest
+from atoll.operators.scatters import ReverseSequence
 
 _LONGEST_AXIS = 1 << 20
 
 
-def _forwards(low: Lowering, view: View) -> View:
+def forwards(low: Lowering, view: View) -> View:
     return view if min(view.strides, default=0) >= 0 else low.dense(view)
 
 
-def _gathered(source: View, start: int, stop: int, offsets: View, batch: int = 0) -> Term:
+def gathered(source: View, start: int, stop: int, offsets: View, batch: int = 0) -> Term:
     """Axes from `start` to `stop` give way to those of `offsets`, which may share the first `batch` axes."""
     axes, counts = source.axes, offsets.shape[batch:]
     reach = 1 + sum((size - 1) * stride for size, stride in axes[start:stop])
@@ -36,6 +38,13 @@ def _gathered(source: View, start: int, stop: int, offsets: View, batch: int = 0
         batch, *source.shape[batch:start]
     )
     return apply(steps.gather, table._replace(reach=reach), offsets)
+
+
+def picked(source: View, axis: int, shape: Sequence[int], offsets: Term) -> Term:
+    """Each element of `shape` comes from its place in the source, but for its offset along an axis."""
+    axes = [(size, source.strides[each] * (each != axis)) for each, size in enumerate(shape)]
+    reach = 1 + (source.shape[axis] - 1) * source.strides[axis]
+    return apply(steps.gather, source.with_axes(axes)._replace(reach=reach), offsets)
 
 
 def _regular(offsets: np.ndarray) -> list[tuple[int, int]] | None:
@@ -52,24 +61,32 @@ def _regular(offsets: np.ndarray) -> list[tuple[int, int]] | None:
 
 
 def _taken(low: Lowering, source: View, start: int, stop: int, offsets: np.ndarray) -> Term:
-    """As `_gathered` with constant offsets, which may be no more than a view."""
+    """As `gathered` with constant offsets, which may be no more than a view."""
     if (axes := _regular(offsets)) is not None:
         return source.with_axes([*source.axes[:start], *axes, *source.axes[stop:]], int(offsets.flat[0]))
-    return _gathered(source, start, stop, low.constant(offsets.astype(I32)))
+    return gathered(source, start, stop, low.constant(offsets.astype(I32)))
 
 
-def _offsets(low: Lowering, node: Node, indices: Term, count: int, size: int, stride: int) -> Term:
+def checked_offsets(low: Lowering, node: Node, indices: Term, count: int, size: int, stride: int) -> Term:
     """Run-time indices along an axis, checked and multiplied by its stride."""
-    low.shared.faults.append(f"{describe(node)}: an index is out of range for an axis of {size}")
-    fault = low.shared.fault._replace(reach=1)
-    number = terms.filled(low, np.int32(len(low.shared.faults)), count)
     wide = apply(
         steps.convert,
         indices,
         dtype=I64 if node.input(1).dtype.itemsize >= 4 and node.input(1).dtype != I32 else I32,
     )
-    index = apply(steps.checked, wide, fault.broadcast((count,)), number, size=size)
+    fault = terms.fault(low, node, f"an index is out of range for an axis of {size}", count)
+    index = apply(steps.checked, wide, *fault, size=size)
     return apply(steps.multiply, index, terms.filled(low, np.int32(stride), count))
+
+
+def flat_offsets(low: Lowering, node: Node, indices: View, axes: Sequence[tuple[int, int]]) -> Term:
+    """The same for coordinates along several axes, which lie along the last axis of the indices."""
+    count = indices.size // len(axes)
+    rows = low.fit(indices, (count, len(axes)))
+    parts = [
+        checked_offsets(low, node, rows.slice(1, place, 1), count, *axis) for place, axis in enumerate(axes)
+    ]
+    return terms.formula("ADD_N", *parts)
 
 
 def _refusal(node: Node) -> str | None:
@@ -82,27 +99,51 @@ def gather(low: Lowering, node: Node) -> None:
     operator = operator_of(node, Gather)
     batch, outer, size, inner, count = operator.layout(node)
     source, indices = (
-        _forwards(low, low.fit(low.view(node.input(0)), (batch, outer, size, inner))),
+        forwards(low, low.fit(low.view(node.input(0)), (batch, outer, size, inner))),
         node.input(1),
     )
     if indices.data is not None and batch == 1:
         term = _taken(low, source, 2, 3, indices.data.astype(I64) * source.strides[2])
     else:
-        offsets = _offsets(low, node, low.term(indices), indices.size, size, source.strides[2])
-        term = _gathered(source, 2, 3, low.temporary(offsets, (batch, count), I32), batch=1)
+        offsets = checked_offsets(low, node, low.term(indices), indices.size, size, source.strides[2])
+        term = gathered(source, 2, 3, low.temporary(offsets, (batch, count), I32), batch=1)
     low.define(node.output, term)
 
 
 @lowers("GATHER_ND", unless=lambda node: _refusal(node) if node.input(1).size else "it has no indices")
 def gather_nd(low: Lowering, node: Node) -> None:
-    source, depth = _forwards(low, low.view(node.input(0))), node.input(1).shape[-1]
+    source, depth = forwards(low, low.view(node.input(0))), node.input(1).shape[-1]
+    offsets = flat_offsets(low, node, low.view(node.input(1)), source.axes[:depth])
     count = node.input(1).size // depth
-    indices = low.fit(low.view(node.input(1)), (count, depth))
-    parts = [
-        _offsets(low, node, indices.slice(1, axis, 1), count, *source.axes[axis]) for axis in range(depth)
-    ]
-    offsets = low.temporary(terms.formula("ADD_N", *parts), (count,), I32)
-    low.define(node.output, _gathered(source, 0, depth, offsets))
+    low.define(node.output, gathered(source, 0, depth, low.temporary(offsets, (count,), I32)))
+
+
+@lowers(GatherElements, unless=_refusal)
+def gather_elements(low: Lowering, node: Node) -> None:
+    x, indices = node.operands
+    source, axis = forwards(low, low.view(x)), operator_of(node, GatherElements).axis % x.rank
+    offsets = checked_offsets(low, node, low.plain(indices), indices.size, *source.axes[axis])
+    low.define(node.output, picked(source, axis, indices.shape, offsets))
+
+
+@lowers(ReverseSequence, unless=_refusal)
+def reverse_sequence(low: Lowering, node: Node) -> None:
+    operator, (x, given) = operator_of(node, ReverseSequence), node.operands
+    source, batch, time = forwards(low, low.view(x)), operator.batch_dim % x.rank, operator.seq_dim % x.rank
+    (size, stride), count = source.axes[time], given.size
+    fault = terms.fault(low, node, f"a length is not between 0 and {size}", count)
+    checked = apply(steps.checked, apply(steps.convert, low.term(given), dtype=I64), *fault, size=size + 1)
+    lengths = low.temporary(checked, (count,), I32).inserted(1, size)
+    times, shape = low.constant(np.arange(size, dtype=I32), shape=(count, size)), (count, size)
+    mirrored = apply(
+        steps.subtract, apply(steps.subtract, lengths, times), low.constant(np.int32(1), shape=shape)
+    )
+    chosen = terms.formula("SELECT_V2", terms.formula("LESS", times, lengths), mirrored, times)
+    offsets = low.temporary(
+        apply(steps.multiply, chosen, low.constant(np.int32(stride), shape=shape)), shape, I32
+    )
+    axes = [(length, {batch: size, time: 1}.get(axis, 0)) for axis, length in enumerate(x.shape)]
+    low.define(node.output, picked(source, time, x.shape, offsets.with_axes(axes)))
 
 
 def _resize_refusal(node: Node) -> str | None:
@@ -119,7 +160,7 @@ def _resize_refusal(node: Node) -> str | None:
 @lowers("RESIZE_NEAREST_NEIGHBOR", unless=_resize_refusal)
 def resize_nearest(low: Lowering, node: Node) -> None:
     operator = operator_of(node, ResizeNearest)
-    source = _forwards(low, low.view(node.input(0)))
+    source = forwards(low, low.view(node.input(0)))
     offsets = operator.taps(node, 2) * source.strides[2]
     wide = _taken(low, source, 2, 3, offsets)
     if not isinstance(wide, View):
@@ -138,7 +179,7 @@ def resize_bilinear(low: Lowering, node: Node) -> None:
     def blend(source: View, axis: int) -> Term:
         *ends, fractions = operator.taps(node, axis)
         a, b = (
-            _gathered(source, axis, axis + 1, low.constant((end * source.strides[axis]).astype(I32)))
+            gathered(source, axis, axis + 1, low.constant((end * source.strides[axis]).astype(I32)))
             for end in ends
         )
         if source.zero is not None:
@@ -147,7 +188,7 @@ def resize_bilinear(low: Lowering, node: Node) -> None:
         fraction = low.constant(fractions.astype(F32).reshape(-1, *[1] * (3 - axis)), shape=shape)
         return apply(steps.add, a, apply(steps.multiply, apply(steps.subtract, b, a), fraction))
 
-    source = _forwards(low, low.view(x))
+    source = forwards(low, low.view(x))
     if x.shape[1:3] == (1, 1):
         return low.define(y, source.broadcast(y.shape))
     if x.shape == y.shape:

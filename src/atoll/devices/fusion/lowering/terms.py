@@ -13,7 +13,7 @@ from atoll.devices.fusion.language import F32, I32
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.tensors import zero_point
 from atoll.graph import Node, Tensor
-from atoll.operators import Elementwise, arithmetic, lookup, operator_of
+from atoll.operators import Elementwise, arithmetic, describe, lookup, operator_of
 
 
 def apply(function: Callable[..., Any], *arguments: Term, **settings: Any) -> Expression:
@@ -75,3 +75,15 @@ def rounded(term: Term, tensor: Tensor, activation: str = "NONE", most: float = 
 def activated(term: Term, activation: str) -> Term:
     low, high = arithmetic.CLAMPS[activation]
     return term if activation == "NONE" else apply(steps.clamp, term, low=low, high=high)
+
+
+def fault(low: Lowering, node: Node, message: str, size: int) -> tuple[Term, Term]:
+    """Where a check of so many elements reports that it failed, and the number of its message."""
+    low.shared.faults.append(f"{describe(node)}: {message}")
+    number = filled(low, np.int32(len(low.shared.faults)), size)
+    return low.shared.fault._replace(reach=1).broadcast((size,)), number
+
+
+def required(low: Lowering, node: Node, term: Term, holds: Term, size: int, message: str) -> Term:
+    """The term, in a run that goes on but then fails unless the condition holds for every element."""
+    return apply(steps.required, term, holds, *fault(low, node, message, size))

@@ -51,7 +51,7 @@ class Patch:
             uniform = steps.Uniform(v, scalar.splat(lanes).ir, scalar.dtype, lanes)
             uniform.scalar = scalar
             value: Value = uniform
-        elif stride == 1:
+        elif stride == 1 or lanes == 1:
             value = pointer.load(count).padded(lanes)
         elif abs(stride) <= _SHUFFLED_STRIDE and count == lanes:
             first = min(stride * (lanes - 1), 0)

@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 # Importing these registers their rules.
-from atoll.devices.cpu.generating.lowering import control, depthwise, products, spectra  # noqa: F401
+from atoll.devices.cpu.generating.lowering import (  # noqa: F401
+    control,
+    depthwise,
+    products,
+    rankings,
+    scans,
+    scatters,
+    spectra,
+)
 from atoll.devices.cpu.generating.lowering.graphs import lower_into, refusal
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.cpu.running.interface import Base

@@ -72,16 +72,26 @@ class Sse2(Vectors):
         nearest = self.rint(x)
         return self.where(nearest > x, nearest - 1, nearest)
 
+    _modes: Pointer | None = None  # While it flushes: the caller's modes, and then its own.
+
     @contextmanager
     def flushing(self, wanted: bool) -> Iterator[None]:
         if wanted:
-            modes = self.local(0).view(I32)
+            modes = self._modes = self.local(0).view(I32)
             self.effect("llvm.x86.sse.stmxcsr", modes)
             modes[1] = modes[0] | _FLUSH_RESULTS_AND_OPERANDS
             self.effect("llvm.x86.sse.ldmxcsr", modes + 1)
         yield
         if wanted:
             self.effect("llvm.x86.sse.ldmxcsr", modes)
+
+    @contextmanager
+    def unflushed(self) -> Iterator[None]:
+        if self._modes:
+            self.effect("llvm.x86.sse.ldmxcsr", self._modes)
+        yield
+        if self._modes:
+            self.effect("llvm.x86.sse.ldmxcsr", self._modes + 1)
 
     def relax(self) -> None:
         self.effect("llvm.x86.sse2.pause")

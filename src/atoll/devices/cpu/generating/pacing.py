@@ -1,0 +1,48 @@
+"""Letting deadlines, priorities and Ctrl-C through a task that is too long to wait for.
+
+Most work is cut into short tasks, and the driver looks at the request between them. What cannot be cut, such
+as a sum to one value or a sort, counts the instructions of its loops and calls the driver now and then. That
+changes no result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from atoll.devices.cpu.generating.batches import Batch
+from atoll.devices.cpu.generating.costs import SLICE
+from atoll.devices.cpu.generating.targets import Vectors
+from atoll.devices.cpu.running.interface import Frame
+from atoll.devices.fusion.kernel import Launch, ceiling
+from atoll.devices.fusion.language import Pointer, Value
+
+LONG_TASK = 3 * SLICE
+_BETWEEN_PAUSES = 40_000  # Instructions. Even if every tenth waits for memory, they take well under 1 ms.
+
+
+def long_launches(batches: Sequence[Batch], threads: int) -> Iterator[Launch]:
+    for batch in batches:
+        long = batch.cycles > LONG_TASK * ceiling(batch.tasks, threads)
+        yield from (launch for launch in batch.launches if long or launch.kernel.erratic)
+
+
+@contextmanager
+def paced(v: Vectors, frame: Pointer, scratch: Value) -> Iterator[None]:
+    """Code whose loops pause when the request needs attention, and are left if the run is stopped."""
+    left, end = v.local(_BETWEEN_PAUSES), v.function.append_basic_block()
+
+    def spend(instructions: int) -> None:
+        left[0] = remaining = left[0] - instructions
+        with v.builder.if_then((remaining < 0).ir, likely=False):
+            left[0] = _BETWEEN_PAUSES
+            with v.unflushed():
+                stopped = v.call(frame[Frame.PAUSE], frame, scratch)
+            with v.when(stopped != 0):
+                v.builder.branch(end)
+
+    v.spend = spend
+    yield
+    v.spend = None
+    v.builder.branch(end)
+    v.builder.position_at_end(end)
