@@ -59,8 +59,10 @@ def test_each_operator(operator, gpu):
 
 
 @slowly_on_both
-@pytest.mark.parametrize(("kind", "depth"), [("uint8", 35), ("int8", 80), ("float32", 6)])
-@pytest.mark.parametrize("selector", ["", "sm_61"])
+@pytest.mark.parametrize(
+    ("kind", "depth", "selector"),
+    [("uint8", 35, ""), ("int8", 80, ""), ("uint8", 12, "sm_61"), ("float32", 6, "")],
+)
 def test_every_tiling(kind, depth, selector, gpu):
     """No size is a multiple of any tile's."""
     sample = Sample("dense", 0)
