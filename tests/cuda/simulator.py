@@ -27,7 +27,9 @@ class Memory:
     """All allocations lie in one mapping, with gaps between. New ones hold rubbish."""
 
     def __init__(self):
-        self.bytes = np.frombuffer(mmap.mmap(-1, 1 << 30, flags=mmap.MAP_PRIVATE), np.uint8)
+        mapping = mmap.mmap(-1, 1 << 30, flags=mmap.MAP_PRIVATE)
+        mapping.madvise(mmap.MADV_DONTFORK)  # A child has none of the real driver's memory either.
+        self.bytes = np.frombuffer(mapping, np.uint8)
         self.base = self.top = self.bytes.ctypes.data
         self.sizes, self.on_host, self.written = {}, set(), set()
 
