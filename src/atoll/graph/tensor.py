@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -80,6 +80,8 @@ class Tensor:
     storage: str | None = (
         None  # The narrower type that its values fit, where NumPy has none: one of `NARROW`.
     )
+    # For a float constant that a paired DEQUANTIZE made, the same in integers. A copy of it has none.
+    levels: Tensor | None = field(default=None, init=False)
 
     @property
     def rank(self) -> int:

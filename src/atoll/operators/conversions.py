@@ -54,6 +54,7 @@ class Dequantize(Conversion):
     """Also widens float16. Scales may vary by channel, and a constant's by block."""
 
     name = "DEQUANTIZE"
+    paired: bool = False  # The float operators that read it stand for integer ones, as in ONNX.
     gives = ("float32",)
     kinds = (QUANTIZED, "float16", "float32")
 

@@ -72,7 +72,8 @@ class Product(Operator):
             checks.expect(w, [QUANTIZED], axis=axis)
             checks.typed(x, "int8", "uint8", "int16")
             checks.typed(w, "int8", x.dtype.name)
-            checks.typed(checks.expect(y, [QUANTIZED]), x.dtype.name, "int16")
+            if y.dtype != np.float32 or x.dtype == np.int16:  # Floats are the scaled sums.
+                checks.typed(checks.expect(y, [QUANTIZED]), x.dtype.name, "int16")
             require(len(set(_zero_points(w))) == 1, f"the channels of {w} must share one zero point")
             arithmetic.multipliers(x, w, y)
             bias_types = ["int32", "int64"] if x.dtype == np.int16 else ["int32"]
@@ -97,6 +98,9 @@ class Product(Operator):
         if x.quantized:
             sums = self._exact_sums(node, arithmetic.centered(values, x, np.float64), weights)
             sums = sums if offsets is None else sums + offsets
+            if not y.quantized:
+                real = sums.astype(np.int32).astype(np.float32) * arithmetic.multipliers(x, w, y)
+                return [arithmetic.activate(arithmetic.NUMPY, activation, real).reshape(y.shape)]
             if x.dtype == np.int16:
                 stored = arithmetic.store(arithmetic.rescale_wide(sums, *self.wide_multipliers(node)), y)
             else:

@@ -1,4 +1,7 @@
-"""Every pass that specialising makes, in order. Each keeps the bits, and takes time linear in the nodes."""
+"""Every pass that specialising makes, in order. Each takes time linear in the nodes.
+
+They keep the bits of integer operators. Floats may round otherwise, as between two devices.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from atoll.operators.interpreter import Watch
 from atoll.passes import counters, tidying, weights
 from atoll.passes.choices import Choices, InputShapes, Outputs
 from atoll.passes.layout import cancel_transposes
+from atoll.passes.pairs import fold_pairs
 from atoll.passes.tracer import trace
 from atoll.passes.variables import Variables
 
@@ -34,6 +38,7 @@ def passes(model: Model, choices: Choices, watch: Watch) -> list[tuple[str, Pass
         # Each node gets its shapes, and is folded, rewritten by `REWRITES`, expanded, or merged with a twin.
         ("trace", lambda graph: _traced(graph, Variables(model), choices, watch)),
         # These work on a pure graph with settled shapes.
+        ("fold quantize pairs", _everywhere(fold_pairs)),
         ("cancel transposes", _everywhere(cancel_transposes)),
         ("flatten concatenations", _everywhere(tidying.flatten_concatenations)),
     ]

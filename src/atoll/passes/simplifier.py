@@ -14,6 +14,7 @@ from atoll.graph.graph import live
 from atoll.operators import Composer
 from atoll.operators.control import subgraph
 from atoll.operators.scans import Scan
+from atoll.passes.levels import keep_levels
 
 MAX_STEPS = 1_000_000  # Nodes handled in all, with branches inlined and operators expanded.
 FOLDED_BYTES = 1 << 20  # What one fold may make out of nothing. Past that, it may only widen its inputs.
@@ -133,6 +134,7 @@ class Simplifier:
                 t.data is not None and np.may_share_memory(t.data, tensor.data) for t in node.operands
             ):
                 self._budget.folded_bytes -= tensor.nbytes
+        keep_levels(node)
         return node.outputs
 
     def _values(self, node: Node) -> Sequence[np.ndarray] | None:

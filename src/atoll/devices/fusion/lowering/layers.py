@@ -178,7 +178,10 @@ class Layer:
             )
             most = 2.0 ** (8 * self.sums.itemsize - 1) * float(multipliers.max())
             return terms.rounded(scaled, y, terms.activation(node), most)
-        if self.rows:
+        if self.x.quantized and y.dtype == F32:
+            scales = self._by_channel(arithmetic.multipliers(self.x, self.w, y))
+            sums = apply(steps.multiply, apply(steps.convert, sums, dtype=F32), scales)
+        elif self.rows:
             count = math.prod(self.shape) // self.shape[-1]
             scales, zeros = (self._by_row(view, count) for view in self.rows)
             offsets = apply(
