@@ -6,14 +6,23 @@ import os
 from collections.abc import Mapping
 
 from atoll.errors import ModelError
+from atoll.formats.marks import format_of
 from atoll.formats.tflite import reader
-from atoll.formats.tflite.reader import check_header
 from atoll.formats.tflite.saving import SavableModel
 from atoll.graph import limits
 
-__all__ = ["SUFFIXES", "beside", "check_header", "check_size", "companions", "load", "read"]
+__all__ = [
+    "SUFFIXES",
+    "beside",
+    "check_size",
+    "companions",
+    "format_of",
+    "load",
+    "read",
+    "register_operators",
+]
 
-SUFFIXES = (".tflite",)
+SUFFIXES = (".tflite", ".onnx")
 
 
 def load(source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> SavableModel:
@@ -30,13 +39,25 @@ def load(source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> Sav
 
 def read(data: bytes | memoryview, files: Mapping[str, memoryview]) -> SavableModel:
     """`files` holds its `companions`. Constants are views of these buffers."""
-    return reader.read(data)
+    if format_of(bytes(data[:8])) == "tflite":
+        return reader.read(data)
+    from atoll.formats.onnx import reader as onnx_reader
+
+    return onnx_reader.read(data, files)
+
+
+def register_operators() -> None:
+    """Make known those of a graph that was read from ONNX, perhaps by another process."""
+    from atoll.formats.onnx import mappings  # noqa: F401
 
 
 def companions(data: bytes | memoryview) -> list[str]:
     """The other files that a model keeps weights in, by their paths from its folder. A .tflite has none."""
-    check_header(bytes(data[:8]))
-    return []
+    if format_of(bytes(data[:8])) == "tflite":
+        return []
+    from atoll.formats.onnx import reader as onnx_reader
+
+    return onnx_reader.companions(data)
 
 
 def beside(model: str | None, name: str) -> str:
@@ -72,6 +93,6 @@ def _within(path: str, folder: str) -> bool:
 def _content(path: str, *, is_model: bool = False) -> bytes:
     with open(path, "rb") as file:
         if is_model:
-            check_header(file.peek(8)[:8])
+            format_of(file.peek(8)[:8])
         check_size(os.fstat(file.fileno()).st_size)
         return file.read()

@@ -22,6 +22,7 @@ class Model(Graph):
     signatures: dict[str, Signature] = field(default_factory=dict, repr=False)
     subgraphs: list[Graph] = field(default_factory=list, repr=False)  # All of its file's, itself first.
     metadata: dict[str, bytes] = field(default_factory=dict, repr=False)
+    about: dict[str, str] = field(default_factory=dict, repr=False)  # Its producer, and the like.
     attachments: bytes = field(default=b"", repr=False)  # A zip archive of labels and the like.
     # So that a file which is saved again is as it was: each graph's tensors by `index`, the unused included,
     # and the version of each node's operator.

@@ -86,6 +86,8 @@ class _Describer:
         for name in ("quantization", "signature", "maximum", "dynamic", "variable", "index", "storage"):
             if (value := getattr(tensor, name)) is not None and value is not False:
                 fields[name] = self._value(value)
+        if tensor.size_names is not None:
+            fields["size_names"] = list(tensor.size_names)
         if (data := tensor.data) is None:
             return fields
         if (data.shape, data.dtype) != (tensor.shape, tensor.dtype):
@@ -163,6 +165,8 @@ class _Rebuilder:
             _shape(fields[name]) if name in fields else None for name in ("signature", "maximum")
         )
         tensor.dynamic, tensor.variable = "dynamic" in fields, "variable" in fields
+        if "size_names" in fields:
+            tensor.size_names = tuple(_of(str | None, name) for name in fields["size_names"])
         tensor.index = _of(int | None, fields.get("index"))
         tensor.storage = fields["storage"] if fields.get("storage") in NARROW else None
         if "blocks" in fields.get("quantization", ()):

@@ -73,6 +73,7 @@ class Tensor:
     quantization: Quantization | None = None
     data: np.ndarray | None = None  # A constant's value, never written to. Four-bit values are held as int8.
     signature: Shape | None = None  # The shape with -1 for each dimension that the caller may choose.
+    size_names: tuple[str | None, ...] | None = None  # What its file calls each of those dimensions.
     maximum: Shape | None = None  # Bounds on those dimensions.
     dynamic: bool = False  # The shape depends on the data, so `shape` means nothing until the run.
     variable: bool = False  # A recurrent operator updates it in place. Specialising turns it into `State`.

@@ -132,6 +132,8 @@ _define("SQUARED_DIFFERENCE", Binary, NUMBERS, lambda m, a, b: (a - b) * (a - b)
 _define("MAXIMUM", Binary, NUMBERS, lambda m, a, b: m.maximum(a, b))
 _define("MINIMUM", Binary, NUMBERS, lambda m, a, b: m.minimum(a, b))
 _define("BITWISE_XOR", Binary, (INTEGER,), lambda m, a, b: a ^ b)
+_define("BITWISE_AND", Binary, (INTEGER,), lambda m, a, b: a & b, internal=True)
+_define("BITWISE_OR", Binary, (INTEGER,), lambda m, a, b: a | b, internal=True)
 _define(
     "ADD_N",
     Formula,
@@ -162,6 +164,7 @@ _define("SQRT", Formula, REALS, lambda m, x: m.sqrt(x), keeps_range=False)
 _define("RSQRT", Formula, REALS, lambda m, x: 1 / m.sqrt(x), keeps_range=False)
 _define("EXP", Formula, REALS, lambda m, x: m.exp(x), exact=False, keeps_range=False)
 _define("LOG", Formula, REALS, lambda m, x: m.log(x), exact=False, keeps_range=False)
+_define("ERF", Formula, REALS, lambda m, x: m.erf(x), exact=False, internal=True)
 _define("SIN", Formula, REALS, lambda m, x: m.sin(x), exact=False)
 _define("COS", Formula, REALS, lambda m, x: m.cos(x), exact=False)
 

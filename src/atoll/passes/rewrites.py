@@ -24,7 +24,7 @@ def reshape_once(node: Node, producers: Producers, add: Composer) -> Tensor | No
     x, before = node.input(0), producers.get(node.input(0))
     if before is not None and before.operator in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS"):
         first = before.input(0)
-        if alike(first, x, node.output) and not first.dynamic:
+        if alike(first, node.output) and not first.dynamic:
             return _reshaped(add, first, node.output)
     return x if x.shape == node.output.shape and alike(x, node.output) else None
 

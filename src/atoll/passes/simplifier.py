@@ -11,7 +11,7 @@ from atoll import operators
 from atoll.errors import InputError, ModelError
 from atoll.graph import Graph, Node, Shape, Tensor
 from atoll.graph.graph import live
-from atoll.operators import Composer
+from atoll.operators import Composer, deferred
 from atoll.operators.control import subgraph
 from atoll.operators.scans import Scan
 from atoll.passes.levels import keep_levels
@@ -67,6 +67,8 @@ class Simplifier:
 
     def add(self, node: Node) -> list[Tensor]:
         """Take over a node and its new outputs, and give the tensors that hold its results."""
+        if (results := deferred.written(node, self.add)) is not None:
+            return results
         operators.infer(node)
         return self._add_inferred(node)
 

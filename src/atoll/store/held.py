@@ -132,7 +132,7 @@ def _refuse_early(head: bytes, size: int, is_model: bool) -> None:
 
     formats.check_size(size)
     if is_model and not is_package(head):
-        formats.check_header(head)
+        formats.format_of(head)
 
 
 def _equal(pieces: Iterator[bytes], data: memoryview) -> bool:

@@ -131,6 +131,8 @@ class Source:
         return Package(data, {name: file.read() for name, file in self._companions.items()})
 
     def model(self) -> Model:
+        from atoll import formats
+
         model, files, *_ = self.contents()
         if isinstance(model, Artifact):
             from atoll.graph.serial import deserialise
@@ -139,9 +141,9 @@ class Source:
             graphs = (whole := deserialise(*model)).graphs()
             verify(*graphs)
             whole.subgraphs = whole.subgraphs or graphs
+            if any("." in node.operator for graph in graphs for node in graph.nodes):
+                formats.register_operators()
             return whole
-        from atoll import formats
-
         # Garbage that points into a copy does not keep the cache's file open.
         return formats.read(bytes(model) if len(model) < SMALL else model, files)
 

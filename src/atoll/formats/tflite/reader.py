@@ -11,6 +11,7 @@ import numpy as np
 
 from atoll.errors import ModelError
 from atoll.formats.flatbuffer import OUTSIDE, UNKNOWN_TAG, Record, unknown
+from atoll.formats.marks import format_of
 from atoll.formats.tflite import attachments, constants, options, schema
 from atoll.formats.tflite.saving import SavableModel
 from atoll.graph import Graph, Node, Quantization, Signature, Tensor, limits
@@ -23,31 +24,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _LONGEST_OPERATOR = 1024  # Each node repeats its name in messages and plans.
-_FOREIGN = {
-    b"\x89PNG": "a PNG image",
-    b"\xff\xd8\xff": "a JPEG image",
-    b"\x89HDF": "an HDF5 (Keras) file; convert it to .tflite first",
-    b"PK\x03\x04": "a zip archive; unpack the .tflite from it, or convert the model that it holds",
-    b"\x1f\x8b": "a gzip archive; unpack it first",
-    b"version ": "a Git LFS pointer; fetch the model with `git lfs pull`",
-    b"<": "a web page; download the raw file instead",
-}
-
-
-def check_header(head: bytes) -> None:
-    """Refuse a file whose first eight bytes are not those of a .tflite model."""
-    if not head:
-        raise ModelError("the model file is empty; copy or download it again")
-    if head[4:8] != schema.IDENTIFIER:
-        guess = next((what for start, what in _FOREIGN.items() if head.lstrip().startswith(start)), None)
-        reason = f"looks like {guess}" if guess else "lacks the mark 'TFL3' with which every one starts"
-        raise ModelError(f"the file is not a .tflite model: it {reason}")
 
 
 def read(data: bytes | bytearray | memoryview | mmap) -> SavableModel:
     """The model in `data`. Constants are views of that buffer."""
     view = memoryview(data).toreadonly().cast("B")
-    check_header(bytes(view[:8]))
+    if format_of(bytes(view[:8])) != "tflite":
+        raise ModelError("the file is not a .tflite model: it looks like ONNX")
     if len(view) > limits.MAX_FILE_BYTES:
         raise ModelError(f"the file is larger than the limit of {limits.MAX_FILE_BYTES:,} bytes")
     return _Reader(view).model()

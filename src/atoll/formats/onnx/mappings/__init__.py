@@ -1,0 +1,17 @@
+"""What each ONNX operator means in atoll's own. Importing a module registers the mappings in it.
+
+An operator that the standard defines as a function of others needs none, unless one is faster.
+"""
+
+from atoll.formats.onnx.mappings import (  # noqa: F401
+    convolutions,
+    elementwise,
+    indexing,
+    moves,
+    normalizations,
+    pools,
+    products,
+    quantized,
+    reductions,
+    resizes,
+)

@@ -1,0 +1,129 @@
+"""Softmax and the normalisations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from atoll.formats.onnx.mapping import maps
+from atoll.formats.onnx.values import Traced
+from atoll.operators import require
+
+
+def by_rows(x: Traced, axis: int | None, version: int, function: Callable[[Traced], Traced]) -> Traced:
+    """Apply a function of the last axis. Before opset 13, a row is all the axes from the given one on."""
+    axis = x.axis((1 if version < 13 else -1) if axis is None else axis)
+    if version >= 13 or axis == x.rank - 1:
+        return function(x.moveaxis(axis, -1)).moveaxis(-1, axis)
+    return function(x.reshape([*x.shape[:axis], math.prod(x.shape[axis:])])).reshape(x.shape)
+
+
+def _rowwise(name: str, function: Callable[[Traced], Traced]) -> None:
+    @maps(name)
+    def rowwise(x: Traced, *, axis: int | None = None, version: int = 13) -> Traced:
+        return by_rows(x, axis, version, function)
+
+
+_rowwise("Softmax", lambda x: x.apply("SOFTMAX"))
+_rowwise("LogSoftmax", lambda x: x.apply("LOG_SOFTMAX"))
+_rowwise(
+    "Hardmax", lambda x: x.apply("ARG_MAX", -1, like=np.int32).unsqueeze(-1).equals(x.arange(x.shape[-1]))
+)
+
+
+def standardised(x: Traced, axes: Iterable[int], epsilon: float) -> tuple[Traced, Traced, Traced]:
+    """The result, the mean, and the reciprocal of the deviation."""
+    along = list(axes)
+    mean = x.mean(*along)
+    centred = x - mean
+    factor = (centred.apply("SQUARE").mean(*along) + epsilon).apply("RSQRT")
+    return centred * factor, mean, factor
+
+
+@maps("LayerNormalization")
+def layer_normalization(
+    x: Traced,
+    scale: Traced,
+    bias: Traced | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Traced]:
+    result, mean, factor = standardised(x, range(x.axis(axis), x.rank), epsilon)
+    return [result * scale + bias if bias else result * scale, mean, factor]
+
+
+@maps("RMSNormalization")
+@maps("SimplifiedLayerNormalization", types=(1, "float"))
+def rms_normalization(
+    x: Traced, scale: Traced, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Traced]:
+    factor = (x.apply("SQUARE").mean(*range(x.axis(axis), x.rank)) + epsilon).apply("RSQRT")
+    return [(x * factor).cast(scale.dtype) * scale, factor]
+
+
+@maps("InstanceNormalization")
+def instance_normalization(x: Traced, scale: Traced, bias: Traced, *, epsilon: float = 1e-5) -> Traced:
+    return standardised(x, range(2, x.rank), epsilon)[0] * scale.along(1, x.rank) + bias.along(1, x.rank)
+
+
+@maps("GroupNormalization")
+def group_normalization(
+    x: Traced, scale: Traced, bias: Traced, *, epsilon: float = 1e-5, num_groups: int = 1, stash_type: int = 1
+) -> Traced:
+    """Opset 18 has a scale and a bias for each group, and later ones for each channel."""
+    groups = x.reshape([x.shape[0], num_groups, x.shape[1] // num_groups, math.prod(x.shape[2:])])
+    scale, bias = (each.reshape([num_groups, -1, 1]) for each in (scale, bias))
+    return (standardised(groups, (2, 3), epsilon)[0] * scale + bias).reshape(x.shape)
+
+
+@maps("BatchNormalization")
+def batch_normalization(
+    x: Traced,
+    scale: Traced,
+    bias: Traced,
+    mean: Traced,
+    variance: Traced,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: bool = True,
+    training_mode: bool = False,
+) -> list[Traced]:
+    scale, bias, mean, variance = (each.cast(x.dtype) for each in (scale, bias, mean, variance))
+
+    def spread(value: Traced) -> Traced:
+        return value.along(1, x.rank) if spatial and x.rank > 1 else value
+
+    running = []
+    if training_mode:
+        axes, before = (0, *range(2, x.rank)), (mean, variance)
+        mean = x.mean(*axes, keep=False)
+        variance = (x - spread(mean)).apply("SQUARE").mean(*axes, keep=False)
+        running = [a * momentum + b * (1 - momentum) for a, b in zip(before, (mean, variance), strict=True)]
+    factor = scale / (variance + epsilon).sqrt()
+    return [x * spread(factor) + spread(bias - mean * factor), *running]
+
+
+@maps("LpNormalization")
+def lp_normalization(x: Traced, *, axis: int = -1, p: int = 2) -> Traced:
+    require(p in (1, 2), "p must be 1 or 2")
+    norm = abs(x).sum(axis) if p == 1 else x.apply("SQUARE").sum(axis).sqrt()
+    return norm.equals(0).choose(0, x / norm)
+
+
+@maps("LRN")
+def local_response(
+    x: Traced, *, size: int = 1, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Traced:
+    pixels = x.moveaxis(1, -1)
+    if size % 2:
+        settings = {"radius": size // 2, "bias": bias, "alpha": alpha / size, "beta": beta}
+        return pixels.apply("LOCAL_RESPONSE_NORMALIZATION", like=x, **settings).moveaxis(-1, 1)
+    require(0 < size <= 256, f"a size of {size} is out of range")
+    squares = x.apply("SQUARE").pad({1: ((size - 1) // 2, size // 2)})
+    sums = squares.writer("ADD_N", *(squares.cut(1, tap, x.shape[1]) for tap in range(size)), like=x)
+    return x * (bias + alpha / size * sums).apply("POW", x.beside(-beta))
