@@ -10,6 +10,7 @@ from typing import TypeVar
 from llvmlite import binding, ir
 
 from atoll.devices.fusion.vectors import Vectors
+from atoll.errors import DeviceError
 from atoll.system.forks import hold_over_fork
 
 Output = TypeVar("Output")
@@ -19,12 +20,17 @@ Output = TypeVar("Output")
 _LLVM = allocate_lock()
 hold_over_fork(_LLVM)
 
+_OLD = binding.llvm_version_info[0] <= 15  # That of llvmlite 0.44, which numba 0.61 needs.
+_NEWER = {"fast-dpwssd"}  # A hint against a rewrite that the old one never makes.
+
 
 @functools.cache
 def _machine(target: type[Vectors]) -> tuple[binding.TargetMachine, str]:
+    if _OLD and target.triple.startswith("nvptx"):  # It would abort the process.
+        raise DeviceError("code for a GPU needs llvmlite 0.45 or later, which numba has from 0.62")
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    features = ",".join(f"+{feature}" for feature in target.features)
+    features = ",".join(f"+{feature}" for feature in target.features if not (_OLD and feature in _NEWER))
     machine = binding.Target.from_triple(target.triple).create_target_machine(
         target.processor, features, opt=2, reloc="pic", codemodel="small"
     )
@@ -32,9 +38,16 @@ def _machine(target: type[Vectors]) -> tuple[binding.TargetMachine, str]:
         return machine, str(layout)
 
 
+def _context() -> binding.ContextRef:
+    if not _OLD:
+        return binding.create_context()
+    # It asks for opaque pointers only through a setting of the whole process, which numba shares.
+    return binding.ContextRef(binding.ffi.lib.LLVMPY_ContextCreate(True))
+
+
 def _translate(text: str, target: type[Vectors], emit: Callable[..., Output]) -> Output:
     """The kernels are already in the shape that is wanted, so no optimisation pass runs over them."""
-    with _LLVM, binding.create_context() as context, binding.parse_assembly(text, context) as parsed:
+    with _LLVM, _context() as context, binding.parse_assembly(text, context) as parsed:
         machine, parsed.data_layout = _machine(target)
         parsed.triple = target.triple
         parsed.verify()

@@ -145,7 +145,8 @@ class AvxVnni(Avx2):
         if inputs.lanes == sums.lanes:
             return super().dot(sums, inputs, weights)
         name = "vpdpwssd" if inputs.dtype == I16 else "vpdpbusd"
-        return self.intrinsic(f"llvm.x86.avx512.{name}.{32 * self.lanes}", sums, inputs, weights)
+        words = inputs.view(I32), weights.view(I32)  # LLVM before 22 takes only words.
+        return self.intrinsic(f"llvm.x86.avx512.{name}.{32 * self.lanes}", sums, *words)
 
 
 class Avx512Vnni(AvxVnni):
