@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-slow test-arm test-clients test-recordings lint bench
+.PHONY: run test test-slow test-arm test-wheels test-oldest test-clients test-recordings lint bench
 
 run: $(VENV)/.run
 	$(BIN)/atoll run
@@ -17,6 +17,14 @@ test-slow: $(VENV)/.dev
 # Under qemu-user, unless this is an Arm machine.
 test-arm: $(VENV)/.dev
 	PYTHON=$(BIN)/python .ci/arm
+
+# Both wheels, outside the checkout. On x86-64 this needs the Arm Python that `test-arm` unpacks.
+test-wheels: $(VENV)/.dev
+	PYTHON=$(BIN)/python .ci/wheels
+
+# With the oldest llvmlite that pyproject.toml accepts.
+test-oldest: $(VENV)/.dev
+	PYTHON=$(BIN)/python .ci/oldest
 
 # Real programs that use atoll unchanged. They are heavy, so `make test` skips them.
 test-clients: $(VENV)/.dev $(VENV)/.clients

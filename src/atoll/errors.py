@@ -23,3 +23,12 @@ class PackageError(Error):
 
 class DeadlineError(Error):
     """The work was stopped or refused because it could not finish in time."""
+
+
+def lacking(error: ModuleNotFoundError) -> str:
+    """What to say when the small wheel is asked for more than it has."""
+    return (
+        f"this install lacks {error.name}. The small wheel only runs signed packages, which "
+        "`atoll compile --sign` makes. For the rest, `pip uninstall atoll-runtime` and install the full "
+        "atoll, with llvmlite, from its wheel or with `pip install .` in a clone"
+    )

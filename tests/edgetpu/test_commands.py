@@ -115,7 +115,9 @@ def test_doctor_names_a_missing_module_and_library(command, tmp_path, monkeypatc
     (folder / "device").write_text("0x089a\n")
     monkeypatch.setitem(sys.modules, "usb1", None)
     text = command("doctor")[1]
-    assert [word for word in ("0000:03:00.0", "modprobe apex", "atoll[edgetpu]") if word not in text] == []
+    assert [
+        word for word in ("0000:03:00.0", "modprobe apex", "pip install libusb1") if word not in text
+    ] == []
 
 
 def test_check_coral_tells_a_right_device_from_a_wrong_one(command, machine):

@@ -247,8 +247,10 @@ def test_a_folder_that_others_can_write_to_is_not_used(model, folder, mode, capl
     assert "others can write" in shelves.status()[1]
 
 
-def test_another_users_folder_is_not_used(model, monkeypatch):
+def test_another_users_folder_is_not_used(model, folder, monkeypatch):
     hit(model)
+    if os.getuid() == 0:
+        os.chown(folder, 54321, -1)
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     assert not hit(model)
 
@@ -314,7 +316,7 @@ def test_a_hit_needs_no_compiler(model):
         for devices in (["cpu"], None):
             net = atoll.compile(sys.argv[1], devices=devices)
             print(net.from_cache, net.run(X)[0].tolist())
-        heavy = "atoll.graph atoll.operators atoll.formats cryptography hashlib json logging platformdirs"
+        heavy = "atoll.graph atoll.operators atoll.formats nacl hashlib json logging platformdirs"
         print(set(heavy.split()) & set(sys.modules) - before)
     """
     assert output_of(start(code, model)).splitlines() == [f"True {answer(model).tolist()}"] * 2 + ["set()"]

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 import atoll
-import atoll.compiler
+from atoll.cli import main
+from atoll.compiler import shipped
 from atoll.compiler.signing import generate_keys
 from atoll.devices import cpu
 from atoll.store import container, package
 from atoll.store.source import Source
 from atoll.system import memory, processor
+from atoll.tflite import Interpreter
 from tests.deployment import X, answer, dense, output_of, start
 from tests.store import fuzz_packages
 
@@ -136,10 +138,11 @@ def test_code_for_another_processor_is_saved_but_never_run(model, keys, mapped):
     np.testing.assert_array_equal(net.run(X)[0], answer(model))
 
 
-@pytest.mark.parametrize("changed", [(cpu.CpuDevice, "interface"), (atoll.compiler, "LAYOUT")])
-def test_code_for_another_interface_is_compiled_anew(signed, keys, monkeypatch, changed):
+@pytest.mark.parametrize("changed", [(cpu.CpuDevice, "interface"), (shipped, "LAYOUT")])
+def test_code_for_another_interface_is_compiled_anew(signed, keys, monkeypatch, changed, caplog):
     monkeypatch.setattr(*changed, getattr(*changed) + 1)
     net = atoll.compile(signed, public_key=keys[1])
+    assert ["another interface" in message for message in caplog.messages] == [True]
     assert not net.from_cache
     np.testing.assert_array_equal(net.run(X)[0], answer(dense()))
 
@@ -197,3 +200,65 @@ def test_mutated_packages_run_or_are_refused(keys):
     data = fuzz_packages.original(keys[0])
     endings = Counter(fuzz_packages.attempt(seed, data, keys[1]) for seed in range(250))
     assert endings["ran"] > 20 and endings["PackageError"] > 20
+
+
+@pytest.mark.parametrize(
+    ("sign", "target", "verify", "rows", "reason"),
+    [
+        (True, None, True, [1], None),
+        (False, None, False, [1, 2], "it is not signed"),
+        (True, None, False, [1], "no key was given"),
+        (True, FOREIGN, True, [1], f"cannot run its code for {FOREIGN}"),
+        (True, None, True, [1, 2, 3], "it is for the input shapes [[1, 64]]"),
+    ],
+)
+def test_one_notice_says_why_code_is_not_used(model, keys, caplog, sign, target, verify, rows, reason):
+    data = saved(model, keys[0] if sign else None, target and [target])
+    net = atoll.compile(data, public_key=keys[1] if verify else None)
+    for count in rows:
+        net.run(X.repeat(count, 0))
+    assert [reason in message for message in caplog.messages] == [True] * bool(reason)
+
+
+def test_inspect_says_whether_the_code_is_used(signed, keys, tmp_path, capsys):
+    (path := tmp_path / "model.atoll").write_bytes(signed)
+    (key := tmp_path / "key.pub").write_bytes(keys[1])
+    for options, line in (
+        ([], "its code is not used: no key"),
+        (["--public-key", str(key)], "its code is used"),
+    ):
+        with pytest.raises(SystemExit):
+            main(["inspect", str(path), *options])
+        assert line in capsys.readouterr().out
+
+
+def test_a_package_uses_cores_that_its_builder_lacked(keys, monkeypatch):
+    b = atoll.Builder()
+    x, weights = (np.float32(np.random.default_rng(0).integers(1, 9, (n, 256))) for n in (1024, 256))
+    graph = b.build(b.fully_connected(b.input("x", x.shape), weights))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    data = saved(graph, keys[0], [cpu.targets_here()[0], "pi5"])
+    assert "neon-dot" in package.describe(memoryview(data)).targets
+    for threads in (1, 4, 12):
+        net = atoll.compile(data, public_key=keys[1], threads=threads)
+        assert (net.from_cache, net._first.programs[0].threads) == (True, threads)
+        np.testing.assert_array_equal(net.run(x)[0], x @ weights.T)
+
+
+def test_keys_are_in_the_form_that_other_tools_use():
+    ed25519 = pytest.importorskip("cryptography.hazmat.primitives.asymmetric.ed25519")
+    from cryptography.hazmat.primitives import serialization as forms
+
+    private, public = generate_keys()
+    key, pem = forms.load_pem_private_key(private, None), forms.Encoding.PEM
+    assert isinstance(key, ed25519.Ed25519PrivateKey)
+    assert key.private_bytes(pem, forms.PrivateFormat.PKCS8, forms.NoEncryption()) == private
+    assert key.public_key().public_bytes(pem, forms.PublicFormat.SubjectPublicKeyInfo) == public
+
+
+def test_the_drop_in_takes_its_key_from_the_environment(signed, keys, monkeypatch, caplog):
+    monkeypatch.setenv("ATOLL_PUBLIC_KEY", keys[1].decode())
+    Interpreter(model_content=signed).allocate_tensors()
+    assert not caplog.messages
+    with pytest.raises(ValueError, match="no signed package"):
+        Interpreter(model_content=dense())

@@ -71,3 +71,11 @@ def test_usable_cores_heed_affinity_and_quotas(monkeypatch, tmp_path, groups, fi
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert processor.usable_cores(str(tmp_path / "groups"), str(tmp_path)) == cores
+
+
+@pytest.mark.skipif("x86-64" not in NATIVE, reason="Arm's features never come from /proc")
+def test_the_features_are_found_where_proc_hides_them(monkeypatch):
+    wanted = {feature for _, needed in processor.NEEDS.values() for feature in needed}
+    listed = processor.processor_features() & wanted
+    monkeypatch.setattr(processor, "_first_processor", dict)
+    assert processor.processor_features.__wrapped__() == listed

@@ -1,5 +1,6 @@
 """`atoll devices`, `doctor`, `firmware` and `check-coral`."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -51,15 +52,16 @@ def doctor() -> None:
     from atoll.store import shelves
     from atoll.system import processor
     from atoll.system.processor import NEEDS, targets_here
+    from atoll.system.support import obstacle
 
     say(version())
     say()
     say(f"Processor: {processor.processor_name()}, {processor.usable_cores()} usable cores")
     targets = targets_here()
-    if not targets:
-        say(f"  No code is generated for {processor.architecture()}, so models need --device reference.")
+    if unsupported := obstacle():
+        say(f"  Models run only with --device reference, in NumPy: {unsupported}.")
     for name, (architecture, needed) in NEEDS.items():
-        if architecture == processor.architecture():
+        if not unsupported and architecture == processor.architecture():
             lacking = [feature for feature in needed if feature not in processor.processor_features()]
             use = "in use" if name in targets[:1] else "usable"
             features = (
@@ -69,11 +71,13 @@ def doctor() -> None:
 
     folder, problem, sizes = shelves.status()
     say()
-    say(f"Cache: {folder}")
+    say(f"Cache: {folder or 'none'}")
     if problem:
         say(f"  It is not used, so every start compiles: {problem}. ATOLL_CACHE_DIR names another.")
     else:
         say(f"  {len(sizes)} files, {size(sum(sizes))} of at most {size(shelves.limit())}")
+        if not os.access(folder, os.W_OK):
+            say("  It is read-only, so a model that it lacks is compiled at every start.")
 
     say()
     say("NVIDIA GPU:")
@@ -90,6 +94,8 @@ def doctor() -> None:
             say(f"    {line}")
     for line in diagnosis.survey(found):
         say(f"  {line}")
+    if unsupported:
+        raise DeviceError(unsupported)
 
 
 def firmware(

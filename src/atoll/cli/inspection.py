@@ -28,16 +28,22 @@ def inspect(
     """Show a model's inputs, outputs, operators, memory and plan."""
     from atoll.cli.model import read_graph
     from atoll.runtime.compile import compile
+    from atoll.store.source import Source
 
     model = read_graph(path)
-    net, failure = None, None
+    net, failure, source = None, None, None
     try:
-        net = compile(path, **choice.keywords(), **where.keywords())
+        source = Source(path, where.cache, public_key=where.public_key)
+        net = compile(source, **choice.keywords(), **where.keywords())
     except Error as error:  # What cannot run here is all the more worth a look.
         failure = error
     signature = model.signatures.get(choice.signature or "")
     graph = signature.graph if signature else model
-    _show_file(path, model)
+    if source and source.notice:
+        code = f"not used: {source.notice}"
+    else:
+        code = "used" if net and source and source.shipped else ""
+    _show_file(path, model, code)
     _show_ports(net or graph)
     _show_operators(model, graph, nodes)
     _show_memory(model, net)
@@ -50,7 +56,7 @@ def inspect(
         raise failure
 
 
-def _show_file(path: Path, model: "Model") -> None:
+def _show_file(path: Path, model: "Model", code: str) -> None:
     from atoll.cli.model import read_metadata
     from atoll.store.source import Source
 
@@ -58,6 +64,8 @@ def _show_file(path: Path, model: "Model") -> None:
     if label := Source(path, cache=False).label():
         signed, targets = "signed" if label.signed else "unsigned", ", ".join(label.targets) or "none"
         say(f"package: version {label.version}, {signed}; targets: {targets}")
+    if code:
+        say(f"its code is {code}")
     told = read_metadata(model)
     lines = {key: getattr(told, key) for key in ("name", "description", "version", "author", "license")}
     lines["signatures"] = ", ".join(model.signatures)

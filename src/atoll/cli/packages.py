@@ -25,14 +25,16 @@ def compile_model(
         list[str] | None,
         Option(
             metavar="NAME",
-            help="An instruction set, such as avx2 or neon-dot. Repeatable. Default: this one.",
+            help="Instructions such as avx2, or a board such as pi5. Repeatable. Default: this one.",
         ),
     ] = None,
     sign: Annotated[Path | None, Option(metavar="KEY", help="A private key from `atoll keygen`.")] = None,
     device: Annotated[
         list[str] | None, Option(metavar="NAME", help="Use only this device. Repeatable.")
     ] = None,
-    threads: Annotated[int | None, Option(min=1, metavar="N", help="How many the code is made for.")] = None,
+    threads: Annotated[
+        int | None, Option(min=1, metavar="N", help="The most that the code will use.")
+    ] = None,
     preference: Annotated[Preference, Option(help="What the plan favours.")] = Preference.latency,
     fallback: Annotated[
         Path | None, Option(metavar="MODEL", help="The CPU twin of an Edge TPU model, to keep with it.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from atoll import logs
 from atoll.compiler.candidates import Candidates, DeviceFailure, failures_of
 from atoll.compiler.loading import load_steps
-from atoll.compiler.plan import LAYOUT, Plan
+from atoll.compiler.plan import Plan
 from atoll.devices.protocol import Control, Options, Program
 from atoll.store.source import Source
 from atoll.system.processor import resolve_target
@@ -13,17 +13,28 @@ from atoll.system.processor import resolve_target
 
 def make_plan(source: Source, options: Options, control: Control) -> Plan:
     """None of its code is loaded, so any target will do."""
+
+    def make() -> Plan:
+        if isinstance(plan := _shipped(source, options, candidates), Plan):
+            return plan
+        return _cached(source, options, candidates) or _new(source, options, candidates, control)
+
     candidates = Candidates(options.devices)
-    return candidates.without_failures(
-        lambda: _earlier(source, options, candidates) or _new(source, options, candidates, control)
-    )
+    return candidates.without_failures(make)
 
 
 def load_plan(source: Source, options: Options, control: Control) -> tuple[Plan, list[Program]]:
     """As `make_plan`, with a program for each step that is ready to run."""
 
     def load() -> tuple[Plan, list[Program]]:
-        if (plan := _earlier(source, options, candidates)) is not None:
+        if isinstance(shipped := _shipped(source, options, candidates), Plan):
+            try:
+                return shipped, load_steps(shipped, source, options, candidates)
+            except DeviceFailure as failure:
+                shipped = f"the device {failure.name!r} could not load it ({failure.error})"
+        if shipped:
+            _give_notice(source, shipped)
+        if (plan := _cached(source, options, candidates)) is not None:
             try:
                 return plan, load_steps(plan, source, options, candidates)
             except DeviceFailure:
@@ -35,14 +46,25 @@ def load_plan(source: Source, options: Options, control: Control) -> tuple[Plan,
     return candidates.without_failures(load)
 
 
-def _earlier(source: Source, options: Options, candidates: Candidates) -> Plan | None:
+def _shipped(source: Source, options: Options, candidates: Candidates) -> Plan | str | None:
+    if not source.is_package:
+        return None
+    from atoll.compiler.shipped import shipped_plan
+
+    return shipped_plan(source, options, candidates)
+
+
+def _give_notice(source: Source, reason: str) -> None:
+    """Once for each time that the package is opened, however many shapes it then meets."""
+    if source.notice is None:
+        source.notice = reason
+        name = "the package" if source.path is None else logs.printable(str(source.path))
+        logs.logger("compiler").warning("the code in %s is not used: %s", name, reason)
+
+
+def _cached(source: Source, options: Options, candidates: Candidates) -> Plan | None:
     if candidates.taker_of_models():
         return None
-    for shipped in source.shipped:
-        if shipped.description.get("layout") == LAYOUT:
-            plan = Plan.restored(shipped)
-            if _serves(plan, options) and _runs_here(plan, candidates):
-                return plan
     key = _key(source, options, candidates)
     if key is None or options.verbosity >= logs.DUMPS or (kept := source.recall(key)) is None:
         return None
@@ -80,25 +102,3 @@ def _key(source: Source, options: Options, candidates: Candidates) -> object:
         devices,
         options._asdict() | idle | {"target": resolve_target(options.target)},
     ]
-
-
-def _serves(plan: Plan, options: Options) -> bool:
-    """Whether a plan from a package is what the caller asks for. It suits any number of threads."""
-    saved = plan.subject
-    return (
-        options.input_shapes in (saved.input_shapes, [list(port.shape) for port in plan.inputs])
-        and options.outputs == saved.outputs
-        and options.signature in (saved.signature, saved.entry)
-        and options.target in (None, saved.target)
-    )
-
-
-def _runs_here(plan: Plan, candidates: Candidates) -> bool:
-    """Whether the candidates can run a plan that may come from another machine, or another release."""
-    for step in plan:
-        if (name := candidates.like(step.candidate)) is None:
-            return False
-        with failures_of(name):
-            if candidates[name].interface != step.interface or not candidates[name].runs(step.artifact):
-                return False
-    return True

@@ -9,7 +9,7 @@ from typing import TypeVar
 from atoll import logs
 from atoll.devices import registry
 from atoll.devices.protocol import Device, Options
-from atoll.errors import DeadlineError, DeviceError, Error, InputError
+from atoll.errors import DeadlineError, DeviceError, Error, InputError, lacking
 
 Result = TypeVar("Result")
 
@@ -100,6 +100,8 @@ class Candidates:
                 if self.strict or name in registry.SETTLED:
                     if isinstance(error, Error):
                         raise error from error.__cause__
+                    if isinstance(error, ModuleNotFoundError):
+                        raise DeviceError(f"this model must be compiled, and {lacking(error)}") from error
                     remedy = "reinstall atoll" if isinstance(error, ImportError) else "please report this"
                     raise DeviceError(
                         f"the device {name!r} failed on this model: {error!r}; {remedy}"

@@ -10,6 +10,7 @@ from atoll.compiler.plan import Plan
 from atoll.devices.protocol import Options, Program, Runner
 from atoll.errors import DeviceError
 from atoll.store.source import Source
+from atoll.system.support import obstacle
 
 if TYPE_CHECKING:
     from atoll.graph import Graph
@@ -26,7 +27,8 @@ class ForeignProgram(Program):
 
     def profile(self, *_: object) -> NoReturn:
         raise DeviceError(
-            f"this machine cannot run code for the target {self.target!r}; save the net as a package for "
+            obstacle()
+            or f"this machine cannot run code for the target {self.target!r}; save the net as a package for "
             f"one that can, or leave `target` out"
         )
 

@@ -15,10 +15,13 @@ from atoll.devices.protocol import Options
 from atoll.devices.registry import SETTLED
 from atoll.store import package
 from atoll.store.source import Source
-from atoll.system.processor import TARGET_NAMES, resolve_target
+from atoll.system.processor import NEEDS, TARGET_NAMES, resolve_target
 
 if TYPE_CHECKING:
     from atoll.store.signing import Key
+
+# The work is cut as for a usual machine of the target, not for the one that builds. More cores share it too.
+_USUAL_CORES = {"x86_64": 8, "aarch64": 4}
 
 
 def save_package(
@@ -37,7 +40,7 @@ def save_package(
 
     def compiled(model: Source, chosen: Options) -> tuple[package.Package, Plan]:
         # The first plan that a machine can run is the one that it uses, so the best come first.
-        each = [chosen._replace(target=name or None) for name in (*TARGET_NAMES, "") if name in wanted]
+        each = [_for_target(chosen, name) for name in (*TARGET_NAMES, "") if name in wanted]
         plans = [make_plan(model, one, control) for one in each]
         if chosen.devices is None and any(step.device not in SETTLED for step in plans[0]):
             # This machine has an accelerator that nobody asked for, and that the next may lack.
@@ -49,3 +52,9 @@ def save_package(
     if (twin := find_twin(source, plan, options, control)) is not None:
         whole = whole._replace(fallback=compiled(*twin)[0])
     package.write(whole, file, private_key)
+
+
+def _for_target(options: Options, target: str) -> Options:
+    if target and options.automatic_threads:
+        options = options._replace(threads=_USUAL_CORES[NEEDS[target][0]])
+    return options._replace(target=target or None)

@@ -42,7 +42,7 @@ def _import_litert() -> ModuleType:
         module = module_from_spec(spec)
         spec.loader.exec_module(module)
     except ImportError as error:
-        raise DeviceError(f"the delegate device needs LiteRT ({error}); install atoll[delegate]") from None
+        raise DeviceError(f"delegates need LiteRT ({error}); `pip install ai-edge-litert`") from None
     return module
 
 

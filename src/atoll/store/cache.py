@@ -154,7 +154,7 @@ def _shelf(wanted: object) -> Shelf:
         folder = Folder(None if wanted is True else os.fsdecode(wanted))
         if (problem := folder.problem()) is None:
             return folder
-        report(f"the cache {folder.path!r} is not used: {problem}")
+        report(f"the cache {folder.path!r} is not used: {problem}" if folder.path else problem)
         return Shelf()
     if not hasattr(wanted, "fileno"):
         raise InputError(f"cache must be True, False, a folder or an open file, not {wanted!r}")

@@ -27,6 +27,7 @@ class Package(NamedTuple):
     plans: tuple[Artifact, ...] = ()  # When read, none unless their code may be run.
     fallback: Package | None = None
     signer: bytes | None = None  # The raw public key that it was verified against.
+    withheld: str | None = None  # Why `plans` is empty, if the file has some.
 
 
 class Label(NamedTuple):
@@ -72,11 +73,21 @@ def read(data: memoryview, public_key: Key | None = None) -> Package:
 
         signer = verify(file, public_key)
     manifest = file.manifest()
-    # The plans of version 1 were for the very source that made them.
-    trusted = signer is not None and file.version > 1
+    distrust = _distrust(file, signer)
+    trusted, withheld = not distrust, distrust if manifest.get("plans") else None
     twin = manifest.get("fallback")
     fallback = None if twin is None else _package(twin, trusted)
-    return _package(manifest, trusted)._replace(fallback=fallback, signer=signer)
+    return _package(manifest, trusted)._replace(fallback=fallback, signer=signer, withheld=withheld)
+
+
+def _distrust(file: Container, signer: bytes | None) -> str | None:
+    if file.version == 1:  # Its plans were for the very source that made them.
+        return "it is in version 1 of the format; make it again"
+    if not file.signature:
+        return "it is not signed; make it with `atoll compile --sign`"
+    if signer is None:
+        return "no key was given to verify it: public_key=, --public-key, or ATOLL_PUBLIC_KEY for a drop-in"
+    return None
 
 
 def describe(data: memoryview) -> Label:

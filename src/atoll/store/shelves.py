@@ -49,13 +49,15 @@ class Folder(Shelf):
     keeps = shares = True
 
     def __init__(self, path: str | None = None) -> None:
-        self.path = path or os.environ.get("ATOLL_CACHE_DIR") or files.cache_folder()
+        self.path = path or os.environ.get("ATOLL_CACHE_DIR") or files.cache_folder() or ""
         with suppress(OSError, ValueError):  # The working folder may be gone, which `problem` then says.
-            self.path = os.path.abspath(self.path)
+            self.path = self.path and os.path.abspath(self.path)
         self.setting = self.path if path else True
 
     def problem(self) -> str | None:
         """Why the folder cannot be used, if it cannot. It is made if it is missing."""
+        if not self.path:
+            return "this user has no home folder"
         try:
             if not os.path.isdir(self.path):
                 os.makedirs(self.path, 0o700, exist_ok=True)
@@ -180,6 +182,6 @@ def status() -> tuple[str, str | None, list[int]]:
     """The default folder, the problem with it if there is any, and the size of each file that it holds."""
     folder = Folder()
     problem = folder.problem()
-    if problem is None and not os.access(folder.path, os.R_OK | os.W_OK):
-        problem = "it cannot be written"
+    if problem is None and not os.access(folder.path, os.R_OK | os.X_OK):
+        problem = "it cannot be read"
     return folder.path, problem, [] if problem else [size for _, size, _ in folder.contents()]

@@ -5,12 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
 
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from nacl.exceptions import CryptoError
+from nacl.signing import SigningKey, VerifyKey
 
+from atoll import pem
 from atoll.errors import PackageError
 from atoll.store.container import Container
 from atoll.store.sections import Bytes, chunks
@@ -24,31 +23,27 @@ Key = bytes | str | os.PathLike[str]
 
 def generate_keys() -> tuple[bytes, bytes]:
     """A new private key and its public key, as PEM."""
-    key = Ed25519PrivateKey.generate()
-    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
-    return private, key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo)
+    key = SigningKey.generate()
+    return pem.encode("PRIVATE", bytes(key)), pem.encode("PUBLIC", bytes(key.verify_key))
 
 
 def signer(private_key: Key) -> Callable[[Iterable[Bytes]], bytes]:
-    key = _load(
-        private_key, "private", Ed25519PrivateKey, lambda pem: serialization.load_pem_private_key(pem, None)
-    )
-    return lambda pieces: key.sign(_message(pieces))
+    key = SigningKey(_load(private_key, "private"))
+    return lambda pieces: key.sign(_message(pieces)).signature
 
 
 def verify(file: Container, public_key: Key) -> bytes:
     """Refuse a file that this key did not sign. The result is the key's own 32 bytes."""
-    key = _load(public_key, "public", Ed25519PublicKey, serialization.load_pem_public_key)
+    key = _load(public_key, "public")
     if not file.signature:
         raise PackageError("a public key was given, but the package is not signed")
     try:
-        key.verify(file.signature, _message(chunks(file.data[: file.signed_bytes])))
-    except InvalidSignature:
+        VerifyKey(key).verify(_message(chunks(file.data[: file.signed_bytes])), bytes(file.signature))
+    except CryptoError:
         raise PackageError(
             "the package was changed after it was signed, or signed with another key"
         ) from None
-    return key.public_bytes_raw()
+    return key
 
 
 def pem_of(key: Key) -> bytes:
@@ -66,16 +61,13 @@ def pem_of(key: Key) -> bytes:
         raise PackageError(f"cannot read the key {os.fspath(key)!r}: {error.strerror}") from None
 
 
-def _load(given: Key, role: str, kind: type, parse: Callable[[bytes], object]) -> Any:
+def _load(given: Key, role: str) -> bytes:
     try:
-        key = parse(pem_of(given).removeprefix(b"\xef\xbb\xbf"))
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        key = None
-    if not isinstance(key, kind):
+        return pem.decode(role.upper(), pem_of(given))
+    except ValueError:
         raise PackageError(
             f"the {role} key is not an unencrypted Ed25519 {role} key in PEM; `atoll keygen` makes a pair"
-        )
-    return key
+        ) from None
 
 
 def _message(pieces: Iterable[Bytes]) -> bytes:

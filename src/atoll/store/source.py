@@ -27,6 +27,8 @@ class Source:
 
     choices: Mapping[str, object] = {}  # The options that a package was saved with.
     shipped: tuple[Artifact, ...] = ()  # Its plans, if their code may be run.
+    withheld: str | None = None  # Why the code that it has may not be run.
+    notice: str | None = None  # Why a net did not use its code, once the user has been told.
     signer: bytes | None = None
     public_key: bytes | None = None  # As PEM, if the package was verified.
     _given_twin: Source | None = None
@@ -83,12 +85,19 @@ class Source:
             # The cache's copy is as private as the one in memory was, and processes share its pages.
             contents = package.read(self._file.data, self.public_key)
         self.choices, self.shipped, self.signer = contents.choices, contents.plans, contents.signer
+        self.withheld = contents.withheld
         if (twin := contents.fallback) is not None:
             self._packaged_twin = Source(_packed(twin._replace(plans=())), self.cache)
             self._packaged_twin.shipped = twin.plans
 
     def verified(self, public_key: Key) -> Source:
-        return Source(self.read(), self.cache, None, public_key)
+        from atoll.store.signing import pem_of
+
+        return (
+            self
+            if self.public_key == pem_of(public_key)
+            else Source(self.read(), self.cache, None, public_key)
+        )
 
     def with_twin(self, twin: Source) -> Source:
         from copy import copy
@@ -192,3 +201,8 @@ def _packed(contents: Package) -> memoryview:
 
     pieces = pack(contents)
     return joined(pieces, sum(map(len, pieces)))
+
+
+def key_for_drop_ins() -> str | None:
+    """An unchanged program has no way to pass a key, so whoever starts it does."""
+    return os.environ.get("ATOLL_PUBLIC_KEY") or None

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from atoll.system.memory import map_over
+from atoll.system.systemd import unit_folder
 
 read_at, write_at = os.pread, os.pwrite
 
@@ -79,12 +80,19 @@ def write_whole(path: str, pieces: Iterable[bytes | memoryview], mode: int, *, d
         raise
 
 
-def cache_folder() -> str:
-    """Where this user's compiled models go. `platformdirs` agrees, but is slow to import."""
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    return os.path.join(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "atoll")
+def user_folder(variable: str, usual: str) -> str | None:
+    """atoll's folder under one of XDG's, or None for a user with no home."""
+    for base in (os.environ.get(variable, ""), os.path.expanduser(f"~/{usual}")):
+        if os.path.isabs(base):
+            return os.path.join(base, "atoll")
+    return None
+
+
+def cache_folder() -> str | None:
+    """Where the compiled models of this unit go, or else those of this user."""
+    return unit_folder("CACHE_DIRECTORY") or user_folder("XDG_CACHE_HOME", ".cache")
 
 
 def is_private(facts: os.stat_result) -> bool:
-    """Whether a file or folder is this user's, and nobody else may write to it."""
-    return facts.st_uid == os.geteuid() and not facts.st_mode & 0o022
+    """Whether nobody may write to a file or folder but this user, or root, who could change atoll itself."""
+    return facts.st_uid in (os.geteuid(), 0) and not facts.st_mode & 0o022

@@ -76,4 +76,5 @@ def _in_child() -> None:
             owner.forget_threads()
 
 
-os.register_at_fork(before=_finish_imports, after_in_parent=_imp.release_lock, after_in_child=_in_child)
+if hasattr(os, "register_at_fork"):  # On Windows, atoll must get as far as saying that it needs Linux.
+    os.register_at_fork(before=_finish_imports, after_in_parent=_imp.release_lock, after_in_child=_in_child)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+from contextlib import suppress
 
 from atoll.errors import InputError
 from atoll.system.memory import process
+from atoll.system.support import obstacle
 
 # Bits of AT_HWCAP, from the kernel's arch/arm64/include/uapi/asm/hwcap.h.
 _AT_HWCAP = 16
@@ -29,21 +31,30 @@ NEEDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "neon": ("aarch64", ("asimd",)),
 }
 TARGET_NAMES = tuple(NEEDS)
+BOARDS = {
+    **dict.fromkeys(("pi3", "pi4", "pi400", "cm4", "pi-zero2", "jetson-nano", "rk3399"), "neon"),
+    **dict.fromkeys(("pi5", "pi500", "cm5", "jetson-orin", "rk3566", "rk3568", "rk3588"), "neon-dot"),
+    "n100": "avx-vnni",
+}
 
 
 def targets_here() -> list[str]:
     """The targets whose every instruction this processor has, best first."""
+    if obstacle():
+        return []
     here, features = architecture(), processor_features()
     return [name for name, (kind, needed) in NEEDS.items() if kind == here and features.issuperset(needed)]
 
 
 def resolve_target(target: str | None) -> str:
-    """The target of that name, or else the best here, which on an unknown processor is ""."""
+    """The target of that name or board, or else the best here, which on an unknown processor is ""."""
     if target is None:
         return next(iter(targets_here()), "")
-    if target not in NEEDS:
-        raise InputError(f"unknown target {target!r}; choose from {', '.join(NEEDS)}")
-    return target
+    if target not in NEEDS and target not in BOARDS:
+        raise InputError(
+            f"unknown target {target!r}; choose from {', '.join(NEEDS)}, or a board: {', '.join(BOARDS)}"
+        )
+    return BOARDS.get(target, target)
 
 
 def architecture() -> str:
@@ -51,8 +62,9 @@ def architecture() -> str:
 
 
 def _first_processor() -> dict[str, str]:
+    """Nothing if the file is hidden, as it is by systemd's ProcSubset=pid."""
     fields = {}
-    with open("/proc/cpuinfo", "rb") as lines:
+    with suppress(FileNotFoundError, PermissionError), open("/proc/cpuinfo", "rb") as lines:
         for line in lines:
             name, colon, value = line.decode(errors="replace").partition(":")
             if not colon:
@@ -68,13 +80,21 @@ def processor_features() -> frozenset[str]:
         process.getauxval.restype = ctypes.c_ulong
         bits = process.getauxval(ctypes.c_ulong(_AT_HWCAP))
         return frozenset(name for name, bit in _ARM_FEATURES.items() if bits & bit)
-    return frozenset(_first_processor().get("flags", "").split())
+    flags = _first_processor().get("flags", "")
+    if not flags and architecture() == "x86_64" and not obstacle():
+        from atoll.system import cpuid
+
+        with suppress(OSError):  # No generated code can run either, which loading it will say.
+            return cpuid.features()
+    return frozenset(flags.split())
 
 
 def processor_name() -> str:
     fields = _first_processor()
     if "cpu family" in fields:
         return f"{fields.get('model name')} (family {fields['cpu family']}, model {fields.get('model')})"
+    if "CPU part" not in fields:
+        return architecture()
     return f"{architecture()} (implementer {fields.get('CPU implementer')}, part {fields.get('CPU part')})"
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
-from atoll.store.source import Source
+from atoll.store.source import Source, key_for_drop_ins
 
 if TYPE_CHECKING:
     from atoll.graph import Model, Tensor
@@ -84,7 +84,7 @@ class SharedModel:
     """
 
     def __init__(self, origin: str | memoryview, settings: dict[str, object]) -> None:
-        self.source = Source(origin)
+        self.source = Source(origin, public_key=key_for_drop_ins())
         outline: dict = self.source.remember("interpreter", lambda: _outline(self.source.model()))
         self.subgraphs: list[SubgraphOutline] = outline["subgraphs"]
         self.signatures: dict[str, SignatureOutline] = outline["signatures"]

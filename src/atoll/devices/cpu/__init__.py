@@ -14,6 +14,7 @@ from atoll.devices.cpu.running.program import CpuProgram
 from atoll.devices.protocol import NEVER, Artifact, Control, Cost, Device, Options, Program
 from atoll.errors import DeviceError
 from atoll.system.processor import TARGET_NAMES, resolve_target, targets_here
+from atoll.system.support import obstacle
 
 if TYPE_CHECKING:
     from atoll.graph import Graph, Node
@@ -22,7 +23,6 @@ __all__ = ["TARGET_NAMES", "CpuDevice", "targets_here"]
 
 _WATTS = 2.0
 _SECONDS_PER_OPERATION = 5e-11
-_PYTHON_HEADER = 16  # Bytes before an object's own fields, which the driver assumes.
 
 
 class CpuDevice(Device):
@@ -51,18 +51,19 @@ class CpuDevice(Device):
         target = resolve_target(options.target)
         if not target:
             raise DeviceError(
-                "the cpu device needs an x86-64 or 64-bit Arm processor; "
+                f"{obstacle() or 'the cpu device needs an x86-64 or 64-bit Arm processor'}; "
                 "devices=['reference'] runs a model in NumPy, about a hundred times slower"
             )
         return generate(graph, target, options, control or Control(attend_at=NEVER))
 
     def runs(self, artifact: Artifact) -> bool:
-        return artifact.description["target"] in targets_here() and object.__basicsize__ == _PYTHON_HEADER
+        return artifact.description["target"] in targets_here()
 
     def load(self, artifact: Artifact, options: Options, graph: Callable[[], Graph]) -> Program:
         if not self.runs(artifact):
             target = artifact.description["target"]
             raise DeviceError(
-                f"this machine cannot run code for {target}; it runs {', '.join(targets_here())}"
+                obstacle()
+                or f"this machine cannot run code for {target}; it runs {', '.join(targets_here())}"
             )
         return CpuProgram(artifact, options)

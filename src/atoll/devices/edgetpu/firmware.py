@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from atoll.errors import DeviceError
-from atoll.system.files import write_whole
+from atoll.system.files import user_folder, write_whole
 
 NAME = "apex_latest_single_ep.bin"
 URL = f"https://github.com/google-coral/libedgetpu/raw/e35aed18fea2e2d25d98352e5a5bd357c170bd4d/driver/usb/{NAME}"
@@ -18,9 +18,9 @@ REMEDY = "run `atoll firmware` once to fetch it, or name a file with the option 
 
 def kept() -> Path:
     """Where `fetch` keeps it. That is not the cache, which may be emptied when there is no network."""
-    import platformdirs
-
-    return platformdirs.user_data_path("atoll") / NAME
+    if folder := user_folder("XDG_DATA_HOME", ".local/share"):
+        return Path(folder, NAME)
+    raise DeviceError("this user has no home folder for the firmware; set XDG_DATA_HOME or ATOLL_FIRMWARE")
 
 
 def load(named: str = "") -> bytes:

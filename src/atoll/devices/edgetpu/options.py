@@ -37,13 +37,9 @@ class EdgeTpuOptions(NamedTuple):
 
 
 def raw_key(pem: bytes) -> bytes:
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
-    from cryptography.hazmat.primitives.serialization import load_pem_public_key
+    from atoll.pem import decode
 
-    key = load_pem_public_key(pem.removeprefix(b"\xef\xbb\xbf"))
-    if not isinstance(key, Ed25519PublicKey):
-        raise ValueError
-    return key.public_bytes_raw()
+    return decode("PUBLIC", pem)
 
 
 def _key(value: Value) -> bytes | None:

@@ -42,15 +42,16 @@ class Schedule(NamedTuple):
 def schedule(graph: Graph, target: type[Vectors], options: Options, control: Control) -> Schedule:
     lowering = lower(graph, target, options, control)
     threads, batches = min(options.threads, MAX_THREADS), []
+    most = threads
     if options.automatic_threads:
         work = sum(map(Costs(target, 1).call, lowering.launches))
-        threads = min(threads, max(int(work / _WORTH_A_THREAD), 1))
+        worthwhile = min(max(int(work / _WORTH_A_THREAD), 1), MAX_THREADS)
+        threads = min(threads, worthwhile)
+        most = worthwhile if threads > 1 else 1  # A package may meet more cores than it was cut for.
     for batch in TaskCutter(target, threads, lowering.launches, options.fuse).batches():
         control.check()
         batches.append(batch)
-    return Schedule(
-        batches, lowering.faults, min(threads, max((batch.tasks for batch in batches), default=1))
-    )
+    return Schedule(batches, lowering.faults, min(most, max((batch.tasks for batch in batches), default=1)))
 
 
 def generate(graph: Graph, name: str, options: Options, control: Control) -> Artifact:

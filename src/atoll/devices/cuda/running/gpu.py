@@ -16,7 +16,7 @@ from atoll.system.forks import survive_fork
 try:
     from cuda.bindings import driver
 except ImportError as error:
-    raise DeviceError("the cuda device needs NVIDIA's bindings; install atoll[cuda]") from error
+    raise DeviceError("the cuda device needs NVIDIA's bindings; `pip install cuda-bindings`") from error
 
 Holder = TypeVar("Holder")
 _OLDEST_DRIVER, _OVERLAPPING_DRIVER = 12000, 12030  # As CUDA numbers its versions.

@@ -33,7 +33,7 @@ def import_usb1() -> ModuleType:
     try:
         import usb1
     except ImportError:
-        raise DeviceError("USB needs the libusb1 package; install `atoll[edgetpu]`") from None
+        raise DeviceError("USB needs the libusb1 package; `pip install libusb1`") from None
     return usb1
 
 
