@@ -80,6 +80,7 @@ class Watched(CpuDevice):
         sections = {
             name: guarded(data) if "weights" in name else data for name, data in artifact.sections.items()
         }
+        self.weight_bytes = sum(data.nbytes for name, data in sections.items() if "weights" in name)
         return Program(artifact._replace(sections=sections), options)
 
 

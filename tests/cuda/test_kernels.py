@@ -12,8 +12,10 @@ import pytest
 
 import atoll
 from atoll.devices.cuda.generating import layers, tilings
+from atoll.graph import Tensor
 from tests.cpu.families import FAMILIES, Sample
 from tests.cpu.harness import assert_identical
+from tests.cpu.test_weights import PRODUCTS, graph_of, in_blocks
 from tests.cuda.harness import on_both, on_gpu, selectors, slowly_on_both
 from tests.operators.cases import CASES
 from tests.operators.harness import assert_agree
@@ -116,3 +118,13 @@ def test_more_arrays_than_one_kernel_can_name(gpu):
     assert_identical(
         on_gpu(graph).run(*inputs), [*inputs[::-1], inputs[0], np.float32([2, 2]), np.float32([1, 2])], 0
     )
+
+
+@on_both
+def test_weights_in_blocks_and_dynamic_range_products(gpu):
+    x = Tensor("x", (3, 40), np.dtype("float32"))
+    graph = graph_of(x, ("FULLY_CONNECTED", [x, in_blocks((9, 40), (1, 16), zero_points=True)], {}))
+    assert_identical(on_gpu(graph).run(*inputs_for(graph, 0)), on_reference(graph).run(*inputs_for(graph, 0)))
+    for product in PRODUCTS:
+        if product.operator in ("BATCH_MATMUL", "TRANSPOSE_CONV"):
+            assert_identical(on_gpu(product.model(), "reference").run(*product.feeds), product.evaluate())

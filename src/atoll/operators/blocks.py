@@ -19,11 +19,15 @@ class RowBlocks(NamedTuple):
     nibbles: bool  # Whether the values and the zero points all fit four bits.
 
 
-def row_blocks(matrix: Tensor) -> RowBlocks:
-    """Values and zero points move together, so that neither is negative. That changes no real value."""
+def row_blocks(matrix: Tensor, multiple: int = 2) -> RowBlocks:
+    """Values and zero points move together, so that neither is negative. That changes no real value.
+
+    A block that is a whole row is lengthened to a multiple of so many.
+    """
     blocks, (rows, depth) = matrix.blocks, matrix.shape
     assert blocks is not None and matrix.data is not None
-    length, count = min(blocks.shape[1], depth), blocks.scales.shape[1]
+    count = blocks.scales.shape[1]
+    length = blocks.shape[1] if count > 1 else depth + -depth % multiple
     scales, zeros = (each[np.arange(rows) // blocks.shape[0]] for each in (blocks.scales, blocks.zero_points))
     least = min(int(matrix.data.min()), int(zeros.min()))
     most = max(int(matrix.data.max()), int(zeros.max()))

@@ -20,6 +20,7 @@ from atoll.operators.windows import Dilated, Volumetric, Windowed, place, result
 DYNAMIC_RANGE = "dynamic-range"
 
 _PATCH_ELEMENTS = 2**20  # The most that a convolution gathers for one matrix product.
+_FEW_COLUMNS = 32  # From here on they fill a tile's vectors, and transposing the result would cost more.
 
 
 class Product(Operator):
@@ -151,6 +152,12 @@ class Product(Operator):
         return self.sums(
             node, steps.astype(exact, copy=False), arithmetic.centered(weights, w, exact)
         ).astype(np.int64)
+
+
+def _swaps_sides(x: Tensor, w: Tensor) -> bool:
+    """Whether only the first factor is constant, and the two could change places with the same result."""
+    by_channel = w.quantization is not None and w.quantization.per_channel
+    return x.data is not None and w.data is None and x.dtype == w.dtype and not by_channel
 
 
 def _scales(tensor: Tensor) -> tuple[float, ...]:
@@ -290,9 +297,41 @@ class TransposeConv(Product, Windowed):
             padded[(slice(None), *hit)] += (rows @ w[tap]).reshape(*x.shape[:-1], -1)
         return padded[(slice(None), *(slice(axis.before, axis.before + axis.size) for axis in axes))]
 
+    def expand(self, node: Node) -> list[Node] | None:
+        """Devices frame the input with zeros, which an infinite weight would turn into NaN at the edges.
+
+        So with a float filter that may hold one, or that is dilated, each product is added to its place.
+        """
+        (x, w, bias), y, axes = self.operands(node), node.output, self.axes(node)
+        if (parts := super().expand(node)) or w.quantized or not (x.size and y.size):
+            return parts
+        if w.data is not None and np.isfinite(w.data).all() and all(axis.dilation == 1 for axis in axes):
+            return None
+        add, channel, channels = Composer(node), self.channel_axis(node), y.shape[-1]
+        order = [*(axis for axis in range(w.rank - 1) if axis != channel), channel, w.rank - 1]
+        terms = add("FULLY_CONNECTED", x, add("RESHAPE", add("TRANSPOSE", w, order), [-1, x.shape[-1]]))
+        first = add("RESHAPE", bias, [channels]) if bias else 0.0
+        first = add("BROADCAST_TO", first, [y.size // channels, channels])
+        terms, places = add("RESHAPE", terms, [-1, channels]), _places(x.shape[0], axes)
+        sums = add("SCATTER_INTO", first, places, terms, combine="ADD", skips_negative=True)
+        add(
+            "RESHAPE", sums if self.activation == "NONE" else add(self.activation, sums), list(y.shape), out=y
+        )
+        return add.nodes
+
     def work(self, node: Node) -> int:
         x, w, _ = self.operands(node)
         return max(math.prod(x.shape[:-1]) * w.size, node.output.size)
+
+
+def _places(images: int, axes: Sequence[Axis]) -> np.ndarray:
+    """For each [image, *inputs, *taps] of a transposed convolution, the pixel that it adds to, or else -1."""
+    lengths = images, *(axis.outputs for axis in axes), *(axis.taps for axis in axes)
+    places, *indices = np.ix_(*map(np.arange, lengths))
+    for axis, source, tap in zip(axes, indices, indices[len(axes) :], strict=False):
+        along = source * axis.stride + tap * axis.dilation - axis.before
+        places = np.where((places >= 0) & (along >= 0) & (along < axis.size), places * axis.size + along, -1)
+    return places.astype(np.int32).reshape(-1, 1)
 
 
 @register
@@ -330,6 +369,20 @@ class FullyConnected(Product, Activated):
 
     def sums(self, node: Node, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         return x.reshape(-1, w.shape[1]) @ w.T
+
+    def expand(self, node: Node) -> list[Node] | None:
+        """With a constant as its input, it is a matrix product, which may be turned round."""
+        (x, w, bias), y = self.operands(node), node.output
+        plain = x.dtype == np.float32 or (x.dtype.itemsize == 1 and not bias and self.activation == "NONE")
+        if (parts := super().expand(node)) or not (plain and _swaps_sides(x, w)):
+            return parts
+        add = Composer(node)
+        sums = add("BATCH_MATMUL", add("RESHAPE", x, [-1, w.shape[1]]), w, out=add.like(y), adj_y=True)
+        sums = add("ADD", sums, add("RESHAPE", bias, [-1])) if bias else sums
+        add(
+            "RESHAPE", sums if self.activation == "NONE" else add(self.activation, sums), list(y.shape), out=y
+        )
+        return add.nodes
 
     def multiplies_integers(self, w: Tensor) -> bool:
         return not self.weights_only and super().multiplies_integers(w)
@@ -370,7 +423,7 @@ class BatchMatmul(Product):
 
     def expand(self, node: Node) -> list[Node] | None:
         if node.output.dtype != np.int32:
-            return super().expand(node)
+            return super().expand(node) or self._turned(node)
         if node.input(0).dtype == np.int32:
             return None
         add = Composer(node)
@@ -378,6 +431,17 @@ class BatchMatmul(Product):
         for position, tensor in enumerate(node.operands):
             wide[position] = add("SUB", wide[position], tensor.zero_point)
         add.again(node, *wide, out=node.output)
+        return add.nodes
+
+    def _turned(self, node: Node) -> list[Node] | None:
+        """A constant on the left of a few columns moves to the right, where devices pack it: (B' A')'."""
+        (x, w, _), y = self.operands(node), node.output
+        rows, columns = y.shape[-2:]
+        if not _swaps_sides(x, w) or columns >= min(rows, _FEW_COLUMNS):
+            return None
+        add = Composer(node)
+        turned = add(self.name, w, x, out=add.like(y), adj_x=not self.adj_y, adj_y=not self.adj_x)
+        add("TRANSPOSE", turned, [*range(y.rank - 2), y.rank - 1, y.rank - 2], out=y)
         return add.nodes
 
     def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:

@@ -17,7 +17,7 @@ from atoll.devices.fusion.expressions import Producer, Term, flatten
 from atoll.devices.fusion.kernel import ceiling
 from atoll.devices.fusion.language import F32, I8, I64, U8
 from atoll.devices.fusion.lowering import products, transposed
-from atoll.devices.fusion.lowering.layers import Layer, Weights, refusal
+from atoll.devices.fusion.lowering.layers import Layer, Weights
 from atoll.devices.fusion.lowering.terms import apply
 from atoll.devices.fusion.views import View, merged
 from atoll.graph import Node
@@ -112,8 +112,8 @@ def _rule(lower: Callable[[Layer], None]) -> Callable[[CudaLowering, Node], None
     return lambda low, node: lower(CudaLayer(low, products.with_float_weights(low, node)))
 
 
-RULES.lowers("CONV_2D", "CONV_3D", unless=refusal)(_rule(products.convolution))
-RULES.lowers("DEPTHWISE_CONV_2D", unless=refusal)(_rule(products.depthwise_convolution))
-RULES.lowers("FULLY_CONNECTED", unless=refusal)(_rule(products.fully_connected))
-RULES.lowers("BATCH_MATMUL", unless=refusal)(_rule(products.batch_matmul))
-RULES.lowers("TRANSPOSE_CONV", unless=transposed.transposed_refusal)(_rule(transposed.transposed_convolution))
+RULES.lowers("CONV_2D", "CONV_3D")(_rule(products.convolution))
+RULES.lowers("DEPTHWISE_CONV_2D")(_rule(products.depthwise_convolution))
+RULES.lowers("FULLY_CONNECTED")(_rule(products.fully_connected))
+RULES.lowers("BATCH_MATMUL")(_rule(products.batch_matmul))
+RULES.lowers("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")(_rule(transposed.transposed_convolution))

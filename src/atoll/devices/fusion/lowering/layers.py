@@ -22,16 +22,10 @@ from atoll.operators.geometry import Axis
 from atoll.operators.products import Product
 
 
-def refusal(node: Node) -> str | None:
-    operator = operator_of(node, Product)
-    x, w, _ = operator.operands(node)
-    if (
-        x.dtype == F32
-        and w.quantized
-        and (w.data is None or (w.rank > 2 and node.operator == "BATCH_MATMUL"))
-    ):
-        return "generated code needs one constant matrix for dynamic-range weights"
-    return "generated code has no int16 with a zero point" if x.dtype == I16 and x.zero_point else None
+def centred_values(constant: View) -> np.ndarray:
+    """Less their zero point, in a type with room for that."""
+    values = constant.array()
+    return values.astype(I16 if values.itemsize == 1 else I32) - constant.zero if constant.zero else values
 
 
 def _channel_sums(values: np.ndarray, axis: int) -> np.ndarray:
@@ -89,10 +83,7 @@ class Layer:
         """From a view [group, channel, ...] of constants."""
 
         def prepare() -> Weights:
-            values = weights.array()
-            values = (
-                values.astype(I16 if values.itemsize == 1 else I32) - weights.zero if weights.zero else values
-            )
+            values = centred_values(weights)
             bias = (
                 np.asarray(self.bias.data).ravel()
                 if self.bias_included and self.bias is not None
@@ -114,6 +105,26 @@ class Layer:
         `arrange` turns a view of the model's weights into [..., group, channel, *taps, depth].
         """
         raise NotImplementedError
+
+    def summed(
+        self, inputs: View, rank: int, arrange: Callable[[View], View], columns: Axis | None = None
+    ) -> Term:
+        """As `sums_of`. A dynamic-range row's zero point comes off here, times the total of the weights."""
+        sums = self.sums_of(inputs, rank, arrange, columns)
+        if not self.dynamic_range:
+            return sums
+        weights = arrange(self.weights())
+        kept = len(weights.shape) - len(inputs.shape[rank + 1 :])
+        totals = self.low.once((weights, "totals"), lambda: self._totals(weights, kept))
+        totals = totals.broadcast((*inputs.shape[: rank + 1], totals.shape[-1]))
+        return apply(steps.subtract, sums, apply(steps.multiply, self._by_row(self.rows[1]), totals))
+
+    def _totals(self, weights: View, kept: int) -> View:
+        inner = tuple(range(kept, len(weights.shape)))
+        if weights.buffer.data is not None:
+            return self.low.constant(centred_values(weights).sum(inner, I32))
+        total = Folded(self.low, apply(steps.centred, weights), weights.shape, inner, "sum", I32)
+        return self.low.temporary(total, weights.shape[:kept], I32)
 
     def folded(self, inputs: View, rank: int, weights: View) -> Term:
         """Any sum of products, by the reduction kernel. `weights` is [*pixels, group, channel, ...]."""
@@ -139,9 +150,8 @@ class Layer:
         rows %= len(shape)
         inner, kept = range(rows, len(shape)), (*shape[:rows], *[1] * (len(shape) - rows))
         least = low.temporary(Folded(low, view, shape, inner, "minimum", F32), kept)
-        greatest = low.temporary(
-            Folded(low, view, shape, inner, "at_least", F32), kept
-        )  # `least` has any NaN.
+        # `least` has any NaN.
+        greatest = low.temporary(Folded(low, view, shape, inner, "at_least", F32), kept)
         per_unit = low.temporary(apply(steps.steps_per_unit, least, greatest), kept)
         zeros = low.temporary(apply(steps.row_zero_point, least, greatest, per_unit), kept, I32)
         scales = low.temporary(apply(steps.divide, low.constant(1.0, shape=kept), per_unit), kept)
@@ -181,25 +191,19 @@ class Layer:
         if self.x.quantized and y.dtype == F32:
             scales = self._by_channel(arithmetic.multipliers(self.x, self.w, y))
             sums = apply(steps.multiply, apply(steps.convert, sums, dtype=F32), scales)
-        elif self.rows:
-            count = math.prod(self.shape) // self.shape[-1]
-            scales, zeros = (self._by_row(view, count) for view in self.rows)
-            offsets = apply(
-                steps.multiply,
-                zeros,
-                self._by_channel(
-                    _channel_sums(np.asarray(self.w.data), self.operator.channel_axis(node)).astype(I32)
-                ),
-            )
-            sums = apply(
-                steps.multiply, apply(steps.convert, apply(steps.subtract, sums, offsets), dtype=F32), scales
-            )
+        if self.rows:
+            sums = apply(steps.multiply, apply(steps.convert, sums, dtype=F32), self._by_row(self.rows[0]))
+        if self.dynamic_range and not self.w.blocks:
             sums = apply(steps.multiply, sums, self._by_channel(np.array(checks.scales(self.w).scales, F32)))
-            sums = sums if self.bias is None else apply(steps.add, sums, self._bias())
+        if self.dynamic_range and self.bias is not None:
+            sums = apply(steps.add, sums, self._bias())
         return terms.activated(sums, terms.activation(node))
 
-    def _by_row(self, view: View, count: int) -> View:
-        return view.with_axes([(view.size, 1), (count // view.size * self.shape[-1], 0)])
+    def _by_row(self, view: View) -> View:
+        """A value for each row or image, repeated for each of its sums."""
+        if self.node.operator == "BATCH_MATMUL":  # The batches of the weights may share the rows.
+            return view.broadcast(self.shape)
+        return view.with_axes([(view.size, 1), (math.prod(self.shape) // view.size, 0)])
 
     def finish(self, sums: Term) -> None:
         self.low.define(self.node.output, self.result(sums))

@@ -33,7 +33,7 @@ def convolve(
         weights = arrange(weights)
         return weights.blocks(0, 0, groups, weights.shape[0] // groups)
 
-    return layer.sums_of(inputs, rank, grouped, axes[-1])
+    return layer.summed(inputs, rank, grouped, axes[-1])
 
 
 def convolution(layer: Layer) -> None:
@@ -77,7 +77,7 @@ def fully_connected(layer: Layer) -> None:
         low.fit(view, view.shape if view.shape[-1:] == (depth,) else (view.size // depth, depth)), rows=-1
     )
     rank = len(rows.shape) - 1
-    layer.finish(layer.sums_of(rows.inserted(rank, 1), rank, lambda w: w.inserted(0, 1)))
+    layer.finish(layer.summed(rows.inserted(rank, 1), rank, lambda w: w.inserted(0, 1)))
 
 
 def batch_matmul(layer: Layer) -> None:
@@ -94,7 +94,7 @@ def batch_matmul(layer: Layer) -> None:
     rows = layer.inputs(turned(low.view(layer.x), product.adj_x), rows=-1)
     pixels = node.output.shape[:-1]
     inputs = rows.broadcast((*pixels, rows.shape[-1])).inserted(len(pixels), 1)
-    layer.finish(layer.sums_of(inputs, len(pixels), arrange))
+    layer.finish(layer.summed(inputs, len(pixels), arrange))
 
 
 def depthwise_convolution(layer: Layer) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from atoll.devices.cpu.generating.kernels.patch import Patch, Site, cover
 from atoll.devices.cpu.generating.targets import Multiplier, Vectors
 from atoll.devices.fusion.kernel import Operand, ceiling
-from atoll.devices.fusion.language import F32, I32, I64, U8, Index, Pointer, Value
+from atoll.devices.fusion.language import F32, I16, I32, I64, U8, Index, Pointer, Value
 from atoll.graph import Shape
 
 _MOST_ROWS = 14
@@ -24,6 +24,10 @@ _TURN = 24  # Products in one turn of the inner loop, if unrolling can reach tha
 _OVERLAP_WASTE = 0.03  # The share of rows worth doing twice to save a second copy of the tile's code.
 _LINE = 64  # Bytes.
 HOLE = -0.0  # A float weight that only fills a place, in a contraction with `holes`.
+NIBBLE_ZERO = 8  # What is added to a signed weight of four bits to store it.
+_WIDENING = 0.75  # Cycles to part a vector of nibbles and take off its zero point: three instructions.
+
+Reader = Callable[[int, int], Value]  # Gives the weights of a vector and a step, in the product's type.
 
 
 class Rows(NamedTuple):
@@ -37,6 +41,13 @@ class Pass(NamedTuple):
 
     number: Index
     total: int
+
+
+class Fetch(NamedTuple):
+    """Memory to bring into the cache, so many bytes at each step."""
+
+    start: Pointer
+    share: int
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,7 @@ class Contraction:
     sparse: int = 0  # If not 0, most steps are all zero and only the extras are taken, about so many.
     holes: bool = False  # Whether some weights are `HOLE`, which must not turn an infinity or NaN into NaN.
     careful: bool = False  # Whether it looks at each weight to see. That is slow, and seldom needed.
+    nibbles: bool = False  # Whether two steps share their bytes, as `packing.paired` leaves them.
 
     @property
     def operands(self) -> int:
@@ -75,7 +87,8 @@ class Contraction:
 
     def rows(self, target: type[Vectors], count: int) -> Rows:
         """The best way to cover so many rows."""
-        return best_rows(target, self.product, count, ceiling(self.width, target.lanes), self.depth)
+        vectors = ceiling(self.width, target.lanes)
+        return best_rows(target, self.product, count, vectors, self.depth, self.nibbles)
 
     def accumulate(
         self,
@@ -88,36 +101,20 @@ class Contraction:
     ) -> tuple[Patch, list[Value]]:
         """Rows lie along `axis` and channels along `channel`, which is the last of the leading axes."""
         inputs, weights, initial = operands[:3]
-        vectors, group = cover(self.width, v.lanes, overlap=False), self.product.group
-        advance = functools.partial(self._advance, v, rows, inputs.strides[axis])
-        patch = Patch(
-            v, channel, [Site(((axis, row), (channel, at)), n) for row in range(rows) for at, n in vectors]
-        )
+        patch, vectors = self.patch(v, axis, channel, rows), ceiling(self.width, v.lanes)
         sums = patch.load(initial)
         if not self.sparse:
-            stride, turn = weights.strides[channel + 1 + len(self.taps)], self._turn(len(sums))
-            whole, step_bytes = self.steps // turn * turn, stride * weights.pointer.dtype.itemsize
+            zeros = [NIBBLE_ZERO] * vectors * self.nibbles
             with v.loops(self.taps, sums) as tap:
-                x, w = (each.pointer.at(tap.index, each.strides[channel + 1 :]) for each in (inputs, weights))
-                if ahead:
-                    share = ceiling(step_bytes, ahead.total)
-                    counts = [
-                        self.steps * math.prod(self.taps[place:]) for place in range(len(self.taps) + 1)
-                    ]
-                    coming = weights.pointer.view(U8) + self.depth * step_bytes
-                    coming = coming.at((ahead.number, *tap.index), [count * share for count in counts])
-                with v.loop(whole, tap.values, step=turn) as loop:
-                    for line in range(0, turn * share, _LINE) if ahead else ():
-                        v.prefetch(coming + loop.index * share + line)
-                    here = x + loop.index * group, w + loop.index * stride
-                    loop.values = advance(stride, loop.values, *here, turn)
-                rest = x + whole * group, w + whole * stride
-                sums = tap.values = advance(stride, loop.values, *rest, self.steps - whole)
+                x, w = (each.at([*[0] * (channel + 1), *tap.index]) for each in (inputs, weights))
+                fetch = ahead and self._fetch(weights, channel, ahead, tap.index)
+                sums = tap.values = self.along_run(v, x, w, axis, channel, tap.values, zeros, fetch)
         if self.extras:
             more, offsets = operands[3], operands[4].pointer
             with v.loop(offsets[0].to(I64), sums) as loop:
-                w = more.pointer.at([loop.index], more.strides[channel + 1 :])
-                sums = loop.values = advance(0, loop.values, inputs.pointer + offsets[loop.index + 1], w, 1)
+                weight = self._reader(v, more.pointer.at([loop.index], more.strides[channel + 1 :]), 0, ())
+                first_row = inputs.pointer + offsets[loop.index + 1]
+                sums = loop.values = self._advance(v, first_row, inputs.strides[axis], weight, loop.values, 1)
         if self.probes:
 
             def completed() -> list[Value]:
@@ -126,7 +123,7 @@ class Contraction:
                     x, skipped = inputs.pointer + offsets[loop.index], loop.index > listed
                     values = [v.where(skipped, x[row * inputs.strides[axis]], 0) for row in range(rows)]
                     loop.values = [v.multiply_add(a, 0, b) for a, b in zip(values, loop.values, strict=True)]
-                return [total + loop.values[place // len(vectors)] for place, total in enumerate(sums)]
+                return [total + loop.values[place // vectors] for place, total in enumerate(sums)]
 
             first, *others = (operands[5].pointer[row * operands[5].strides[axis]] for row in range(rows))
             sums = v.amended(~(v.abs(sum(others, first)) < math.inf), sums, completed)
@@ -137,34 +134,80 @@ class Contraction:
             sums = v.amended(_any_nan(v, sums), sums, lambda: again()[1])
         return patch, sums
 
-    def _advance(
+    def patch(self, v: Vectors, axis: int, channel: int, rows: int) -> Patch:
+        """Where the sums lie, row by row."""
+        vectors = cover(self.width, v.lanes, overlap=False)
+        sites = [Site(((axis, row), (channel, at)), used) for row in range(rows) for at, used in vectors]
+        return Patch(v, channel, sites)
+
+    def _fetch(self, weights: Operand, channel: int, ahead: Pass, tap: Sequence[Index]) -> Fetch:
+        """The next block follows this one. Each pass fetches an equal part of it, a little at each step."""
+        step_bytes = weights.strides[channel + 1 + len(self.taps)] * weights.pointer.dtype.itemsize
+        share = ceiling(step_bytes, ahead.total)
+        steps = [self.steps * math.prod(self.taps[place:]) for place in range(len(self.taps) + 1)]
+        following = weights.pointer.view(U8) + self.depth * step_bytes
+        return Fetch(following.at((ahead.number, *tap), [count * share for count in steps]), share)
+
+    def along_run(
         self,
         v: Vectors,
-        rows: int,
-        row_stride: int,
-        stride: int,
+        inputs: Operand,
+        weights: Operand,
+        axis: int,
+        channel: int,
         sums: list[Value],
-        x: Pointer,
-        w: Pointer,
-        count: int,
+        zeros: Sequence[Value | int],
+        fetch: Fetch | None = None,
+    ) -> list[Value]:
+        """All the steps of one tap. Any `zeros`, one for each vector, come off the stored weights."""
+        stride, turn = weights.strides[channel + 1 + len(self.taps)], self._turn(len(sums))
+        whole = self.steps // turn * turn
+
+        def advance(sums: list[Value], first: Index, count: int) -> list[Value]:
+            x, w = inputs.pointer + first * self.product.group, weights.pointer + first * stride
+            return self._advance(v, x, inputs.strides[axis], self._reader(v, w, stride, zeros), sums, count)
+
+        with v.loop(whole, sums, step=turn) as loop:
+            if fetch:
+                for line in range(0, turn * fetch.share, _LINE):
+                    v.prefetch(fetch.start + loop.index * fetch.share + line)
+            loop.values = advance(loop.values, loop.index, turn)
+        return advance(loop.values, whole, self.steps - whole)
+
+    def widened(self, stored: Value) -> Value:
+        """Unsigned bytes as integers of the product's width."""
+        return stored.to({1: U8, 2: I16, 4: I32}[self.product.weights.itemsize])
+
+    def _reader(self, v: Vectors, w: Pointer, stride: int, zeros: Sequence[Value | int]) -> Reader:
+        vectors, group = cover(self.width, v.lanes, overlap=False), self.product.group
+
+        @functools.cache
+        def stored(vector: int, step: int) -> Value:
+            start, real = vectors[vector]
+            loaded = (w + step * stride + start * group).load((v.lanes if self.padded else real) * group)
+            return self.widened(loaded) if zeros else loaded.padded(v.lanes * group)
+
+        @functools.cache
+        def weight(vector: int, step: int) -> Value:
+            if self.nibbles:
+                value = stored(vector, step - 1) >> 4 if step % 2 else stored(vector, step) & 15
+            else:
+                value = stored(vector, step)
+            return (value - zeros[vector] if zeros else value).to(self.product.weights)
+
+        return weight
+
+    def _advance(
+        self, v: Vectors, x: Pointer, row_stride: int, weight: Reader, sums: list[Value], count: int
     ) -> list[Value]:
         """So many steps, written out."""
         if not count:
             return sums
-        sums, vectors, (_, dtype, group, chain) = (
-            list(sums),
-            cover(self.width, v.lanes, False),
-            self.product[:4],
-        )
+        sums, vectors, chain = list(sums), ceiling(self.width, v.lanes), self.product.chain
+        rows = len(sums) // vectors
         repeated = [
             functools.cache(v.broadcasts(x + row * row_stride, self.product, count)) for row in range(rows)
         ]
-
-        @functools.cache
-        def weight(vector: int, step: int) -> Value:
-            start, real = vectors[vector]
-            loaded = (w + step * stride + start * group).load((v.lanes if self.padded else real) * group)
-            return loaded.padded(v.lanes * group).to(dtype)
 
         def factor(row: int, vector: int, step: int) -> tuple[Value, Value]:
             x, w = repeated[row](step), weight(vector, step)
@@ -172,11 +215,11 @@ class Contraction:
 
         # The shorter side of the tile stays in registers while the other passes by, a line at a time.
         places = np.arange(len(sums)).reshape(rows, -1)
-        lines = places if rows >= len(vectors) and not self.product.by_lane else places.T
+        lines = places if rows >= vectors and not self.product.by_lane else places.T
         for first in range(0, count, chain):
             steps = range(first, min(first + chain, count))
             for line in lines.tolist():
-                cells = [divmod(place, len(vectors)) for place in line]
+                cells = [divmod(place, vectors) for place in line]
                 factors = [[factor(row, vector, step) for step in steps] for row, vector in cells]
                 for place, total in zip(line, v.dots([sums[place] for place in line], factors), strict=True):
                     sums[place] = total
@@ -184,7 +227,7 @@ class Contraction:
 
     def _turn(self, products: int) -> int:
         """Steps in one turn of the inner loop."""
-        chain = self.product.chain
+        chain = math.lcm(self.product.chain, 1 + self.nibbles)
         if self.careful:
             return 1
         if self.product.by_lane:
@@ -204,26 +247,42 @@ def _any_nan(v: Vectors, values: list[Value]) -> Value:
     return v.any((values[0] != values[0]) | (values[-1] != values[-1]))
 
 
-def _tile_cycles(target: type[Vectors], product: Multiplier, rows: int, vectors: int, depth: int) -> float:
+def _tile_cycles(
+    target: type[Vectors], product: Multiplier, rows: int, vectors: int, depth: int, nibbles: bool
+) -> float:
+    """A step makes `rows * vectors` products from `rows + vectors` loads, so square tiles load least.
+
+    It takes as long as its slowest part: the multipliers, the loads, or the wait for a sum of the last step.
+    """
     loads = vectors + (rows / 4 if product.by_lane else rows)
+    arithmetic = vectors * (rows * product.cycles + nibbles * _WIDENING)
     # Loads and arithmetic share the front end, so a tile that is only just fed runs a little slower.
-    step = max(rows * vectors * product.cycles, loads / _LOADS_PER_CYCLE, product.latency) + 0.1 * loads
+    step = max(arithmetic, loads / _LOADS_PER_CYCLE, product.latency) + 0.1 * loads
     # Weights often come from the second cache, and then a tile of few rows waits for them.
     step += 0.1 * vectors * target.lanes * 4 / _STREAMED_BYTES
     return depth * step + _TILE_CYCLES
 
 
+def _registers(product: Multiplier, rows: int, vectors: int, nibbles: bool) -> int:
+    """Beside the sums, the tile's shorter side is held, and one of the longer, for each step of a chain."""
+    shorter = min(rows, vectors)
+    held = rows + 2 if product.by_lane else (shorter + 1) * product.chain
+    parting = nibbles * (1 + (vectors if product.chain == 1 else 0))  # A mask, and bytes for the next step.
+    return rows * vectors + held + product.temporaries * max(shorter - 1, 1) + parting
+
+
 @functools.lru_cache(maxsize=8192)
-def best_rows(target: type[Vectors], product: Multiplier, count: int, vectors: int, depth: int) -> Rows:
+def best_rows(
+    target: type[Vectors], product: Multiplier, count: int, vectors: int, depth: int, nibbles: bool = False
+) -> Rows:
+    """Rows that whole tiles leave over take either one more, which overlaps, or a shorter one."""
     choices = [Rows(math.inf, 1, False)]
     for size in range(min(count, _MOST_ROWS), 0, -1) if vectors <= product.widest else ():
-        line = min(size, vectors)
-        held = size + 2 if product.by_lane else (line + 1) * product.chain
-        if size * vectors + held + product.temporaries * max(line - 1, 1) > target.registers:
+        if _registers(product, size, vectors, nibbles) > target.registers:
             continue
-        tile, rest = _tile_cycles(target, product, size, vectors, depth), count % size
+        tile, rest = _tile_cycles(target, product, size, vectors, depth, nibbles), count % size
         choices.append(Rows(ceiling(count, size) * tile, size, True))
         if rest:
-            exact = count // size * tile + _tile_cycles(target, product, rest, vectors, depth)
+            exact = count // size * tile + _tile_cycles(target, product, rest, vectors, depth, nibbles)
             choices.append(Rows(exact * (1 + _OVERLAP_WASTE), size, False))
     return min(choices, key=lambda rows: rows.cycles)

@@ -11,11 +11,11 @@ import numpy as np
 from atoll.devices.cpu.generating.kernels.depthwise import Depthwise
 from atoll.devices.cpu.generating.lowering.context import CpuLowering, lowers
 from atoll.devices.cpu.generating.lowering.layers import CpuLayer
-from atoll.devices.cpu.generating.lowering.sums import Blocks, Sums, best_blocks
+from atoll.devices.cpu.generating.lowering.sums import Blocking, Blocks, Sums, best_blocks
 from atoll.devices.fusion.expressions import Producer, Recipe, Term, flatten, producer
 from atoll.devices.fusion.kernel import ceiling
 from atoll.devices.fusion.language import F32, I8, I32
-from atoll.devices.fusion.lowering.layers import Weights, refusal
+from atoll.devices.fusion.lowering.layers import Weights
 from atoll.devices.fusion.lowering.products import depthwise_convolution
 from atoll.devices.fusion.lowering.tensors import zero_as
 from atoll.devices.fusion.lowering.windows import WindowNode
@@ -40,7 +40,7 @@ def uses_ring(node: Node, axes: Sequence[Axis]) -> bool:
     bias = node.optional(2)
     small = bias is None or bias.dtype.kind == "f" or np.abs(bias.data.astype(float)).max() < 2**30  # type: ignore[union-attr]
     narrow = x.dtype != np.int16 or (
-        node.input(1).dtype == np.int8 and taps <= 128 and small
+        node.input(1).dtype == np.int8 and not x.zero_point and taps <= 128 and small
     )  # Sums fit int32.
     enough = axes[0].outputs * axes[1].outputs >= _FEWEST_OUTPUTS
     return x.shape[3] > 1 and max(axis.taps for axis in axes) <= _WIDEST_RING and narrow and enough
@@ -59,7 +59,7 @@ class Ring(Producer):
         before, sums = low.pending(x), None
         if isinstance(before, Sums) and isinstance(before.weights, Weights):
             sums = before if before.shape == (*x.shape[:3], 1, self.channels) else None
-        apart = sums.plan()[0] + _STORING * x.size / target.lanes if sums else 0.0
+        apart = sums.plan().cycles + _STORING * x.size / target.lanes if sums else 0.0
         choices = []
         # The kernel wants long rows, and a signal or a spectrogram often has its length in its columns.
         for turned in (False, True)[: 1 + (x.shape[2] < min(x.shape[1], _SHORT_ROW))]:
@@ -90,7 +90,7 @@ class Ring(Producer):
                 zero = zero_as(x, product.inputs)
         return Depthwise(3, None, _NO_STEPS, product, zero, rows, columns, 0, _NO_STEPS)
 
-    def _plan(self, outline: Depthwise, sums: Sums | None) -> tuple[float, list[Blocks]]:
+    def _plan(self, outline: Depthwise, sums: Sums | None) -> Blocking:
         target, images = self.low.target, self.shape[0]
 
         def cycles(blocks: Blocks) -> float:
@@ -175,7 +175,7 @@ class Ring(Producer):
         return packed.slice(1, 0, width), self.low.constant(bias.astype(product.sums).reshape(number, width))
 
 
-@lowers("DEPTHWISE_CONV_2D", unless=refusal, takes_expressions=True)
+@lowers("DEPTHWISE_CONV_2D", takes_expressions=True)
 def depthwise(low: CpuLowering, node: Node) -> None:
     layer, axes = CpuLayer(low, node), WindowNode.of(node).axes
     if uses_ring(node, axes):

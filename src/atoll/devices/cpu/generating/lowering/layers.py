@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from atoll.devices.cpu.generating.lowering.context import CpuLowering
 from atoll.devices.cpu.generating.lowering.sums import Sums
@@ -15,9 +14,13 @@ from atoll.devices.fusion.kernel import ceiling
 from atoll.devices.fusion.language import F32, I16, I32
 from atoll.devices.fusion.lowering.layers import Layer
 from atoll.devices.fusion.lowering.tensors import zero_as
-from atoll.devices.fusion.views import View, reshaped
+from atoll.devices.fusion.views import View
 from atoll.graph import Node
 from atoll.operators.geometry import Axis
+
+# Cycles of the reduction kernel.
+_WIDENING_BOTH = 2.5  # For a vector of integer products.
+_ADDING_LANES = 4
 
 
 class CpuLayer(Layer):
@@ -31,10 +34,10 @@ class CpuLayer(Layer):
         target, w = self.low.target, self.w
         if self.sums != I32:
             return target.floats if self.sums == F32 else None
-        if self.x.dtype == I32 or (w.dtype == I16 and w.zero_point):
+        # Less a zero point, int16 takes 17 bits.
+        if self.x.dtype == I32 or any(each.dtype == I16 and each.zero_point for each in (self.x, w)):
             return target.words
-        varies = self.node.operator == "BATCH_MATMUL" and w.rank > 2  # From row to row, so it is not packed.
-        return (None if varies else self.low.placement.byte_product(self.node)) or target.shorts
+        return self.low.placement.byte_product(self.node) or target.shorts
 
     def inputs(self, view: View, rows: int) -> View:
         product, low = self.product, self.low
@@ -72,23 +75,37 @@ class CpuLayer(Layer):
         everywhere = weights.broadcast(shape)
         if product is None:
             return self.biased(self.folded(inputs, rank, everywhere))
-        if weights.buffer.data is None or any(everywhere.strides[:rank]):
+        varies = any(stride for size, stride in everywhere.axes[:rank] if size > 1)
+        if weights.buffer.data is None or varies:
             return self.biased(Sums(low, product, inputs, rank, everywhere))
 
-        constant = self.constant_weights(reshaped(weights, shape[rank:]))
-        best: Any = Sums(low, product, inputs, rank, constant)
-        plain, cycles, channels, lanes = best, best.plan()[0], best.channels, low.target.lanes
-        if columns and columns.dilation == 1 and shape[rank] == 1 and channels < 2 * lanes:
-            for count in {min(vectors * lanes // channels, columns.outputs) for vectors in (1, 2, 3)} - {
-                0,
-                1,
-            }:
-                widened = Widened(plain, inputs, constant, columns.stride, count)
-                best, cycles = min((best, cycles), (widened, widened.cycles()), key=lambda choice: choice[1])
-        along = math.prod(plain.taps) * ceiling(plain.depth, lanes) * (1 if self.sums == F32 else 2.5) + 4
-        if (
-            math.prod(plain.shape) * min(along, math.prod(shape[rank + 2 :]) * 2 / min(lanes, shape[rank]))
-            < cycles
-        ):
+        constant = self.constant_weights(weights.with_axes(everywhere.axes[rank:]))
+        tiled = Sums(low, product, inputs, rank, constant)
+        choices: list[tuple[float, Term | None]] = [(tiled.plan().cycles, tiled)]
+        if columns and columns.dilation == 1 and shape[rank] == 1:
+            for count in _pixels_in_a_vector(tiled.channels, low.target.lanes, columns.outputs):
+                widened = Widened(tiled, inputs, constant, columns.stride, count)
+                choices.append((widened.cycles(), widened))
+        choices.append((self._folding_cycles(tiled), None))
+        _, fastest = min(choices, key=lambda choice: choice[0])
+        if fastest is None:
             return self.biased(self.folded(inputs, rank, everywhere))
-        return best if self.bias_included else self.biased(best)
+        return fastest if self.bias_included else self.biased(fastest)
+
+    def _folding_cycles(self, sums: Sums) -> float:
+        """What the reduction kernel would take. It wins where there are too few channels to fill the tile.
+
+        Its vectors run along the depth, and then their lanes are added up at the end. Or they run across the
+        groups, where each product needs two loads.
+        """
+        lanes, taps = self.low.target.lanes, math.prod(sums.taps)
+        each_vector = 1 if self.sums == F32 else _WIDENING_BOTH
+        along_depth = taps * ceiling(sums.depth, lanes) * each_vector + _ADDING_LANES
+        across_groups = taps * sums.depth * 2 / min(lanes, sums.shape[sums.rank])
+        return math.prod(sums.shape) * min(along_depth, across_groups)
+
+
+def _pixels_in_a_vector(channels: int, lanes: int, columns: int) -> list[int]:
+    """How many neighbouring pixels, if more than one, fill one, two or three vectors with their channels."""
+    counts = {min(vectors * lanes // channels, columns) for vectors in (1, 2, 3)}
+    return sorted(count for count in counts if count > 1 and channels < 2 * lanes)

@@ -1,54 +1,70 @@
-"""Launching the dot product's tile: choosing its blocks of channels and packing its weights."""
+"""Launching the dot product's tile: choosing its blocks of channels, and finding its operands."""
 
 from __future__ import annotations
 
+import copy
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from atoll.devices.cpu.generating.kernels.dot import Dot
-from atoll.devices.cpu.generating.kernels.tile import Contraction
+from atoll.devices.cpu.generating.kernels.tile import NIBBLE_ZERO, Contraction
 from atoll.devices.cpu.generating.lowering import overflow
+from atoll.devices.cpu.generating.lowering.packing import fits, in_tile_order, paired, whole_vectors
 from atoll.devices.cpu.generating.targets import Multiplier
 from atoll.devices.fusion.expressions import Producer, Term, flatten
 from atoll.devices.fusion.kernel import ceiling
-from atoll.devices.fusion.language import F16, F32, I8
+from atoll.devices.fusion.language import F16, F32, I8, U8
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.folding import Folded
-from atoll.devices.fusion.lowering.layers import Weights
+from atoll.devices.fusion.lowering.layers import Weights, centred_values
 from atoll.devices.fusion.views import View, common_shape, merged, reshaped
+from atoll.graph import Shape
 
 _MOST_VECTORS = 8
 _UNPACKED_ROWS = 64  # Up to here run-time weights are not worth copying into better order.
 _SECOND_KERNEL = 1.03  # What a tail of channels must gain to be worth its own code.
 _FEW_ROWS = 256  # Up to here reading the weights takes longer than widening them, so they are kept narrow.
+_MANY_WEIGHTS = 1 << 19  # From here on, four-bit weights stay so however many rows there are, to save memory.
 
 
 class Blocks(NamedTuple):
+    """A run of channels, as `number` blocks of `width` each. One tile makes a block's sums for a few rows."""
+
     start: int
     number: int
     width: int
 
 
-def best_blocks(channels: int, lanes: int, cycles: Callable[[Blocks], float]) -> tuple[float, list[Blocks]]:
-    """Equal blocks of whole vectors, and one more of whatever is left."""
+class Blocking(NamedTuple):
+    cycles: float
+    parts: list[Blocks]
+
+
+def best_blocks(channels: int, lanes: int, cycles: Callable[[Blocks], float]) -> Blocking:
+    """Equal blocks of whole vectors, and one more of whatever is left.
+
+    A wider block reads each input fewer times, but leaves registers for fewer rows. So every width is priced.
+    """
     choices = []
     for vectors in range(min(ceiling(channels, lanes), _MOST_VECTORS), 0, -1):
         width = min(vectors * lanes, channels)
         number, rest = divmod(channels, width)
         parts = [Blocks(0, number, width), *[Blocks(channels - rest, 1, rest)] * (rest > 0)]
-        choices.append((sum(map(cycles, parts)) * (_SECOND_KERNEL if rest else 1), parts))
-    return min(choices, key=lambda choice: choice[0])
+        choices.append(Blocking(sum(map(cycles, parts)) * (_SECOND_KERNEL if rest else 1), parts))
+    return min(choices, key=lambda choice: choice.cycles)
 
 
 class Sums(Producer):
     """Dot products, in the shape [*pixels, group, channel], of inputs [*pixels, group, *taps, depth].
 
     The inputs are already of the product's type, and may be read up to a whole group past their depth.
-    Weights that are not constant are a view [*pixels, group, channel, *taps, depth].
+    Weights that are not constant, or not the same for all pixels, are a view
+    [*pixels, group, channel, *taps, depth].
     """
 
     def __init__(
@@ -72,17 +88,20 @@ class Sums(Producer):
         self.taps, self.depth = inputs.shape[rank + 1 : -1], inputs.shape[-1]
         self.pixels = math.prod(self.shape[:rank])
 
-    def contraction(self, width: int, extras: bool = False) -> Contraction:
+    def contraction(self, width: int) -> Contraction:
         steps = ceiling(self.depth, self.product.group)
+        constant = isinstance(self.weights, Weights) or self.weights.buffer.data is not None
         return Contraction(
-            self.product, self.taps, steps, width, isinstance(self.weights, Weights), extras, holes=self.holes
+            self.product, self.taps, steps, width, constant, holes=self.holes, nibbles=self._nibbles
         )
 
-    def plan(self, *others: View) -> tuple[float, list[Blocks]]:
+    def plan(self, *others: View) -> Blocking:
         """Its cycles and its blocks, with rows along the best axis that it and other operands allow."""
         shared = [] if isinstance(self.weights, Weights) else [self.weights]
-        views = merged([*shared, self.inputs, *others], 0, self.rank)
-        axes = views[0].axes[: len(views[-1].shape) - len((others or [self.inputs])[-1].shape) + self.rank]
+        first = (*shared, self.inputs)[0]
+        joined = merged([*shared, self.inputs, *others], 0, self.rank)[0]
+        axes = joined.axes[: len(joined.shape) - len(first.shape) + self.rank]  # What the pixels merge into.
+        # The rows of a tile share their weights, so along an axis where those differ it has one row.
         counts = {1 if shared and stride else size for size, stride in axes}
 
         def cycles(blocks: Blocks) -> float:
@@ -99,20 +118,11 @@ class Sums(Producer):
             size > 1 for size in self.shape[:-2]
         ):
             # An operand such as an attention mask divides the pixels more finely. Following it saves a copy.
-            def divided(view: Any) -> Any:
-                return (
-                    view
-                    if isinstance(view, Weights)
-                    else reshaped(view, (*fine[:rank], *view.shape[self.rank :]))
-                )
-
-            return Sums(
-                self.low, self.product, divided(self.inputs), rank, divided(self.weights), self.holes
-            ).emit(expression, out)
+            return self._divided(fine[:rank]).emit(expression, out)
         last, views = flatten(self.low.fitted(expression, self.shape))
 
         def write(out: View) -> None:
-            for blocks in self.plan(*views, out)[1]:
+            for blocks in self.plan(*views, out).parts:
                 contraction, operands = self.operands(blocks)
                 operands += [view.blocks(self.rank + 1, *blocks) for view in (*views, out)]
                 operands = merged(operands, 0, self.rank + 2)
@@ -120,23 +130,32 @@ class Sums(Producer):
 
         self.low.writable(out, self.shape, write)
 
+    def _divided(self, pixels: Shape) -> Sums:
+        twin = copy.copy(self)
+        twin.rank, twin.shape = len(pixels), (*pixels, *self.shape[self.rank :])
+        twin.inputs = reshaped(self.inputs, (*pixels, *self.inputs.shape[self.rank :]))
+        if isinstance(self.weights, View):
+            twin.weights = reshaped(self.weights, (*pixels, *self.weights.shape[self.rank :]))
+        return twin
+
     def operands(self, blocks: Blocks) -> tuple[Contraction, list[View]]:
         """Those of a `Contraction`, whose leading axes are [*pixels, group, block, channel]."""
         inputs, weights = self.inputs.inserted(self.rank + 1, blocks.number, blocks.width), self.weights
-        if isinstance(weights, View):
+        leading, groups = self.shape[: self.rank + 1], self.shape[self.rank]
+        if not isinstance(weights, View):
+            counts = (*[1] * self.rank, groups)
+        elif weights.buffer.data is not None:
+            counts, weights = self._matrices(weights)
+        else:
             nothing = self.low.constant(self.product.sums.type(0), shape=inputs.shape[: self.rank + 3])
             return self.contraction(blocks.width), [inputs, self._arranged(weights, blocks), nothing]
-        key = (
-            id(weights.values),
-            id(weights.bias),
-            blocks,
-            tuple(self.inputs.axes[self.rank + 1 :]),
-            self.product,
-            self.inputs.zero,
-        )
+        reading = tuple(self.inputs.axes[self.rank + 1 :]), self.product, self.inputs.zero
+        key = id(weights.values), id(weights.bias), blocks, reading
         # The weights are kept too, so that nothing else can come to have their ids.
         _, contraction, packed = self.low.once(key, lambda: (weights, *self._packed(weights, blocks)))
-        operands = [inputs, *(view.inserted(0, *self.shape[: self.rank]) for view in packed)]
+        operands = [inputs]
+        for view in packed:
+            operands.append(reshaped(view, (*counts, *view.shape[1:])).broadcast((*leading, *view.shape[1:])))
         if contraction.probes:
             totals = self.low.once((self.inputs, "totals"), self._totals)
             operands.append(totals.inserted(self.rank + 1, blocks.number, blocks.width))
@@ -153,7 +172,7 @@ class Sums(Producer):
 
         If the tile does not read them all in that form and in one type, they are a copy.
         """
-        found = {blocks: self.operands(blocks) for blocks in self.plan(out)[1]}
+        found = {blocks: self.operands(blocks) for blocks in self.plan(out).parts}
         views = {blocks: operands[1] for blocks, (_, operands) in found.items()}
         if len({view.dtype for view in views.values()}) == 1 and not any(
             each.sparse for each, _ in found.values()
@@ -161,11 +180,11 @@ class Sums(Producer):
             return views
         assert isinstance(self.weights, Weights)
         values, margin = self.weights.values, (0, -self.channels % self.low.target.lanes)
-        copy = self.low.once(
+        table = self.low.once(
             ("tables", id(values)),
             lambda: View.constant(np.pad(values.swapaxes(1, 2), [(0, 0), (0, 0), margin])),
         )
-        return {Blocks(0, 1, self.channels): copy}
+        return {Blocks(0, 1, self.channels): table}
 
     def _arranged(self, weights: View, blocks: Blocks) -> View:
         """Run-time weights, with each channel's group of the depth together and the channels side by side."""
@@ -185,8 +204,7 @@ class Sums(Producer):
             )
             if readable and (weights.strides[-1] % lanes == 0 or self.pixels <= _UNPACKED_ROWS):
                 return grouped(weights, 0, steps, 1)
-            repeats = [(size if stride else 1, stride) for size, stride in weights.axes[:axis]]
-            distinct, zero = weights.with_axes([*repeats, *weights.axes[axis:]]), weights.zero and 0
+            distinct, zero = _distinct(weights, axis), weights.zero and 0
             # Rows of whole vectors keep every load within one cache line.
             shape = (
                 *distinct.shape[:axis],
@@ -196,14 +214,14 @@ class Sums(Producer):
                 group,
             )
             last = len(shape) - 1
-            copy = View.new(shape, self.product.weights, zero).slice(last - 1, 0, self.channels)
+            packed = View.new(shape, self.product.weights, zero).slice(last - 1, 0, self.channels)
             if steps:
-                low.store(grouped(distinct, 0, steps, group), copy.slice(last - 2, 0, steps))
+                low.store(grouped(distinct, 0, steps, group), packed.slice(last - 2, 0, steps))
             if rest:
-                end = copy.slice(last - 2, steps, 1)
+                end = packed.slice(last - 2, steps, 1)
                 low.store(grouped(distinct, steps * group, 1, rest), end.slice(last, 0, rest))
                 low.clear(end.slice(last, rest, group - rest))
-            return copy.broadcast((*weights.shape[:axis], *copy.shape[axis:]))
+            return packed.broadcast((*weights.shape[:axis], *packed.shape[axis:]))
 
         view = low.once((weights, self.product), arrange)
         *lead, _, _ = view.axes
@@ -218,49 +236,68 @@ class Sums(Producer):
             blocks.start * group,
         )
 
+    def _matrices(self, weights: View) -> tuple[Shape, Weights]:
+        """Constant weights that differ from pixel to pixel: how many there are along each axis, and all."""
+        distinct = _distinct(weights, self.rank + 1)
+
+        def listed() -> Weights:
+            values = centred_values(distinct).reshape(-1, *weights.shape[self.rank + 1 :])
+            return Weights(values, np.zeros(values.shape[:2], self.product.sums), weights.buffer.name)
+
+        return distinct.shape[: self.rank + 1], self.low.once((distinct, "matrices"), listed)
+
     def _packed(self, weights: Weights, blocks: Blocks) -> tuple[Contraction, list[View]]:
         """The constant operands, from the group axis on, with the weights in the order that they are read."""
-        low, product, (start, number, width) = self.low, self.product, blocks
-        group, groups, steps = product.group, len(weights.values), ceiling(self.depth, product.group)
-        lanes = ceiling(width, low.target.lanes) * low.target.lanes
-        values = weights.values[:, start : start + number * width].reshape(
-            groups, number, width, -1, self.depth
-        )
-        bias = weights.bias[:, start : start + number * width].reshape(groups, number, width)
-        if self.inputs.zero:
-            bias = bias - self.inputs.zero * values.sum((3, 4), np.int64)
-        if (width, self.depth) != (lanes, steps * group):
-            values = np.pad(
-                values, [(0, 0), (0, 0), (0, lanes - width), (0, 0), (0, steps * group - self.depth)]
-            )
-        packed = values.reshape(groups, number, lanes, -1, steps, group).transpose(0, 1, 3, 4, 2, 5)
-        base, *extras = (None if self.holes else overflow.split(packed, product)) or [packed]
-        dtype = self._storage(packed)
-        if extras:
-            axes = [*self.inputs.axes[self.rank + 1 : -1], (steps, group)]
+        low, product, groups = self.low, self.product, len(weights.values)
+        values = whole_vectors(weights.values, blocks, low.target.lanes)
+        bias = whole_vectors(weights.bias, blocks, 1)
+        if (
+            self.inputs.zero
+        ):  # sum((x - zero) * w) = sum(x * w) - zero * sum(w), so the tile reads x as it is.
+            totals = values[:, :, : blocks.width].sum(tuple(range(3, values.ndim)), np.int64)
+            bias = bias - self.inputs.zero * totals
+        packed = in_tile_order(values.reshape(*values.shape[:3], -1, self.depth), product.group)
+        contraction, dtype = self.contraction(blocks.width), self._storage(packed)
+        usual: np.ndarray | None = packed  # What the ordinary steps read, if there are any.
+        extras = []
+        if not self.holes and (parts := overflow.split(packed, product)):
+            usual, more, listed = parts
+            axes = [*self.inputs.axes[self.rank + 1 : -1], (contraction.steps, product.group)]
             offsets = np.ravel(sum(np.ix_(*(np.arange(size) * stride for size, stride in axes))))
-            extras[1][..., 1:] = offsets[extras[1][..., 1:]]
-        views = [
-            low.constant(extra).inserted(2, width)
-            for extra in (extras and [extras[0].astype(dtype), extras[1]])
-        ]
-        contraction = self.contraction(width, bool(extras))
-        if base is None:
-            contraction, first = replace(contraction, sparse=int(extras[1][..., 0].mean()) + 1), views[0]
+            listed[..., 1:] = offsets[listed[..., 1:]]  # From the steps' numbers to their inputs' places.
+            extras = [low.constant(each).inserted(2, blocks.width) for each in (more.astype(dtype), listed)]
+            sparse = int(listed[..., 0].mean()) + 1 if usual is None else 0
+            contraction = replace(contraction, extras=True, sparse=sparse)
+        elif contraction.nibbles:
+            usual, dtype = paired((packed + NIBBLE_ZERO).astype(U8)), U8
+        contraction = replace(contraction, nibbles=contraction.nibbles and not extras)
+        if usual is None:
+            first = extras[0]
         else:
-            base = np.ascontiguousarray(base, dtype).reshape(groups, number, *self.taps, steps, -1)
-            first = View.constant(base, name=weights.name, layout="blocked").inserted(2, width)
-        return contraction, [first, low.constant(bias.astype(product.sums)), *views]
+            shape = (groups, blocks.number, *self.taps, contraction.steps, -1)
+            stored = np.ascontiguousarray(usual, dtype).reshape(shape)
+            first = View.constant(stored, name=weights.name, layout="blocked").inserted(2, blocks.width)
+        return contraction, [first, low.constant(bias.astype(product.sums)), *extras]
+
+    @functools.cached_property
+    def _nibbles(self) -> bool:
+        """Whether the weights are kept in four bits. Small ones that many rows share are not worth it."""
+        if not isinstance(self.weights, Weights) or self.product.sums == F32:
+            return False
+        values, steps = self.weights.values, ceiling(self.depth, self.product.group)
+        if steps % 2 or (self.pixels > _FEW_ROWS and values.size < _MANY_WEIGHTS):
+            return False
+        return all(each.min() >= -NIBBLE_ZERO and each.max() < NIBBLE_ZERO for each in (values[0, 0], values))
 
     def _storage(self, packed: np.ndarray) -> np.dtype:
         own = self.product.weights
         narrow = F16 if own == F32 else I8
         if own == narrow or self.pixels > _FEW_ROWS or (narrow == F16 and not self.low.target.half_floats):
             return own
-        return narrow if _fits(packed, narrow) else own
+        return narrow if fits(packed, narrow) else own
 
 
-def _fits(values: np.ndarray, dtype: np.dtype) -> bool:
-    with np.errstate(over="ignore"):
-        sample = values[0, 0]  # Most weights that do not fit show it at once.
-        return all(np.array_equal(each.astype(dtype), each) for each in (sample, values))
+def _distinct(view: View, leading: int) -> View:
+    """With one element along each of the leading axes where it only repeats."""
+    once = [(size if stride else 1, stride) for size, stride in view.axes[:leading]]
+    return view.with_axes([*once, *view.axes[leading:]])

@@ -34,8 +34,8 @@ class Widened(Producer):
     def cycles(self) -> float:
         values, columns = self.source.values, self.sums.shape[-3]
         shape = (1, self.count * values.shape[1], *values.shape[2:-2], self.taps, self.depth)
-        blank = Weights(np.broadcast_to(np.int8(0), shape), self.source.bias)
-        return self.part(0, ceiling(columns, self.count), blank).plan()[0] * (
+        blank = Weights(np.broadcast_to(np.int8(127), shape), self.source.bias)
+        return self.part(0, ceiling(columns, self.count), blank).plan().cycles * (
             1.1 if columns % self.count else 1.03
         )
 

@@ -51,7 +51,17 @@ class Scheme(NamedTuple):
 
 @functools.cache
 def scheme(size: int, integer: bool) -> Scheme:
-    """For `size` outputs along one axis, at zero, at pairs of opposite points and at infinity."""
+    """For `size` outputs along one axis, at zero, at pairs of opposite points and at infinity.
+
+    Filtering is the transpose of multiplying two polynomials. Those of `size` and of 3 coefficients have a
+    product of `size + 2`, which is settled by its values at as many points. So with `V` for Vandermonde's
+    matrices at those points,
+
+        outputs = V[size].T @ ((V[3] @ filter) * (inverse(V[size + 2]).T @ inputs))
+
+    takes `size + 2` multiplications for `3 * size`. The inverse's divisors move to the filter, which is
+    constant. Opposite points share their even and odd parts, so each side is written as two sparser stages.
+    """
     if size == 1:  # An axis of one tap.
         return Scheme((), np.ones((1, 1)), (), 1)
     points: list[float]
@@ -94,13 +104,17 @@ def scheme(size: int, integer: bool) -> Scheme:
 def _cycles(
     target: type[Vectors], product: Multiplier, rows: int, depth: int, channels: int, count: int
 ) -> float:
-    """Of so many matrix products, each with weights of its own."""
+    """Of so many matrix products, each with weights of its own.
+
+    Winograd's filters are up to four times as large and meet fewer rows, so reading them can take longer than
+    multiplying. The two overlap, but not wholly.
+    """
 
     def cycles(blocks: Blocks) -> float:
         vectors = ceiling(blocks.width, target.lanes)
         return blocks.number * best_rows(target, product, rows, vectors, ceiling(depth, product.group)).cycles
 
-    computing = count * best_blocks(channels, target.lanes, cycles)[0]
+    computing = count * best_blocks(channels, target.lanes, cycles).cycles
     reading = count * depth * channels * product.weights.itemsize / _WEIGHT_BYTES_A_CYCLE
     return max(computing, reading) + 0.3 * min(computing, reading)
 
@@ -108,7 +122,8 @@ def _cycles(
 def best_tile(node: Node, axes: Sequence[Axis], target: type[Vectors]) -> tuple[int, ...]:
     """How many outputs a tile should have along each axis, or nothing for a direct convolution."""
     x, w, integer = node.input(0), node.input(1), node.input(0).quantized
-    if {axis[2:5] for axis in axes} not in ({(3, 1, 1)}, {(3, 1, 1), (1, 1, 1)}) or w.data is None:
+    windows = {(axis.taps, axis.stride, axis.dilation) for axis in axes}
+    if windows not in ({(3, 1, 1)}, {(3, 1, 1), (1, 1, 1)}) or w.data is None:
         return ()
     channels, _, _, depth = w.shape
     if (
@@ -120,9 +135,8 @@ def best_tile(node: Node, axes: Sequence[Axis], target: type[Vectors]) -> tuple[
         return ()
     product, direct = (target.shorts, target.bytes or target.shorts) if integer else (target.floats,) * 2
     directly = _cycles(target, direct, node.output.size // channels, w.size // channels, channels, 1)
-    worthwhile = (
-        _WORTHWHILE if direct == product else _WORTHWHILE**2
-    )  # Wider than bytes, it strains the caches.
+    # Where it is wider than the direct product's bytes, it also strains the caches.
+    worthwhile = _WORTHWHILE if direct == product else _WORTHWHILE**2
     choices: list[tuple[float, tuple[int, ...]]] = [(worthwhile * directly, ())]
     for tile in itertools.product(*((2, 4) if axis.taps == 3 else (1,) for axis in axes)):
         tiles = x.shape[0] * math.prod(
@@ -130,10 +144,12 @@ def best_tile(node: Node, axes: Sequence[Axis], target: type[Vectors]) -> tuple[
         )
         down, across = (scheme(size, integer) for size in tile)
         height, width = len(down.filters), len(across.filters)
+        # A side's transform runs along each line of the other. A point is also loaded, stored and converted.
         entering = width * operations(down.inputs) + height * operations(across.inputs) + 3 * height * width
         leaving = width * operations(down.outputs) + tile[0] * operations(across.outputs) + 3 * height * width
-        vectors = ceiling(depth * product.inputs.itemsize, 4 * target.lanes), ceiling(channels, target.lanes)
-        transforms = tiles * (entering * vectors[0] + leaving * vectors[1]) / _TRANSFORMS_A_CYCLE
+        entering *= ceiling(depth * product.inputs.itemsize, 4 * target.lanes)
+        leaving *= ceiling(channels, target.lanes)
+        transforms = tiles * (entering + leaving) / _TRANSFORMS_A_CYCLE
         most = next(nbytes for points, nbytes in _MOST_WEIGHT_BYTES.items() if height * width <= points)
         if height * width * depth * channels * product.weights.itemsize <= most:
             choices.append(
@@ -185,9 +201,8 @@ class Winograd(Producer):
         inputs = evaluated.spliced(4).spliced(3, (math.prod(points), evaluated.strides[4]))
         sums = Sums(low, product, inputs, 3, low.once((layer.w, tile), filters))
         self.products = low.store(sums, _tiles((*counts, *points), self.shape[3], product.sums, None))
-        self.more: list[
-            View
-        ] = []  # Operands of the second transform, between the products and its last step.
+        # Operands of the second transform, between the products and its last step.
+        self.more: list[View] = []
         self.kernel: Callable[[Recipe], Transform] = functools.partial(
             Transform, 3, down.outputs, across.outputs
         )

@@ -1,0 +1,73 @@
+"""The tile of dot products, for weights with a scale and a zero point for each run of the depth."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from atoll.devices.cpu.generating.kernels.patch import Patch
+from atoll.devices.cpu.generating.kernels.tile import Contraction, Pass
+from atoll.devices.cpu.generating.targets import Vectors
+from atoll.devices.fusion.kernel import Operand, ceiling
+from atoll.devices.fusion.language import F32, I32, Value
+
+
+@dataclass(frozen=True)
+class ScaledContraction(Contraction):
+    """Each of its `taps` is one run, whose sums are scaled and added to float32 totals.
+
+    A weight is stored as an unsigned `q`, and loses its zero point `z` in a register. A dynamic-range input
+    is stored as `x`, where real zero is `x0`, so a run's sum is
+
+        sum((x - x0) * (q - z)) = sum(x * (q - z)) - x0 * sum(q - z).
+
+    The last sum is known beforehand, which makes the last term the run's first value. All of that is exact in
+    int32. After those of a `Contraction` the operands are, each as [run, channel]:
+
+    - the scales;
+    - unless one `zero` serves all, the zero points;
+    - for integer inputs, `-sum(q - z)`, and then, with no further axes, each row's zero point as a level.
+    """
+
+    zero: int | None = None
+
+    @property
+    def operands(self) -> int:
+        return 4 + (self.zero is None) + 2 * (self.product.sums == I32)
+
+    def accumulate(
+        self,
+        v: Vectors,
+        operands: Sequence[Operand],
+        axis: int,
+        channel: int,
+        rows: int,
+        ahead: Pass | None = None,
+    ) -> tuple[Patch, list[Value]]:
+        inputs, weights, initial, scales, *others = operands[: self.operands]
+        patch, vectors = self.patch(v, axis, channel, rows), range(ceiling(self.width, v.lanes))
+        repeats = [lane for lane in range(v.lanes) for _ in range(self.product.group)]
+        with v.loop(self.taps[0], patch.load(initial)) as run:
+
+            def of_run(operand: Operand) -> list[Value]:
+                start = operand.pointer + run.index * operand.strides[channel + 1]
+                return [(start + vector * v.lanes).load(v.lanes) for vector in vectors]
+
+            if self.product.sums == I32:
+                totals, levels = of_run(others[-2]), others[-1]
+                origins = [levels.pointer[row * levels.strides[axis]] + inputs.zero for row in range(rows)]
+                sums = [total.to(I32) * origin for origin in origins for total in totals]
+            else:
+                sums = [v.constant(0, F32, v.lanes)] * len(run.values)
+            if self.zero is None:
+                zeros: list[Value | int] = [self.widened(each).shuffle(repeats) for each in of_run(others[0])]
+            else:
+                zeros = [self.zero for _ in vectors]
+            here = [operand.at([*[0] * (channel + 1), run.index]) for operand in (inputs, weights)]
+            sums = self.along_run(v, here[0], here[1], axis, channel, sums, zeros)
+            factors = [scale.to(F32) for scale in of_run(scales)] * rows
+            run.values = [
+                v.multiply_add(part.to(F32), factor, total)
+                for part, factor, total in zip(sums, factors, run.values, strict=True)
+            ]
+        return patch, run.values
