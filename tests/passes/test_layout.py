@@ -84,6 +84,13 @@ def test_a_channels_first_network_has_the_launches_of_its_twin(layer):
     assert launches(graph) == launches(Network(first=False).build(layer))
 
 
+def test_a_flattened_image_is_not_turned():
+    net = Network(first=True)
+    image = net.b.relu(net.conv(net.enter(net.b.input("x", (2, 5, 4, 3))), 6))
+    y = net.b.fully_connected(net.b.reshape(image, (2, -1)), net.random.normal(size=(7, 120)))
+    assert "TRANSPOSE" not in operators_of(checked_passes(net.b.build(y)))
+
+
 def convolve_1d(b, x, channels):
     rows = b.transpose(b.node("EXPAND_DIMS", x, 2), LAST)
     y = b.transpose(b.conv2d(rows, np.ones((channels, 1, 3, x.shape[1]))), FIRST)
@@ -154,7 +161,8 @@ class Tangle:
         masks = {name: int(random.integers(2**x.rank)) for name in ("begin_mask", "shrink_axis_mask")}
         count = int(random.integers(x.rank)) + 1
         shape = [pick(1, size) for size in x.shape[axis:]]
-        factors = [pick(1, 2, 3, math.prod(x.shape[axis:])), -1, 1]
+        depth = math.prod(x.shape[axis:])
+        factors = [pick(1, 2, 3, depth), -1, 1]
         return pick(
             *[lambda: b.transpose(x, order)] * 8,
             lambda: b.add(x, other, **self.result),
@@ -177,6 +185,9 @@ class Tangle:
             lambda: b.node("CUMSUM", x, axis),
             lambda: b.gather(x, pick(0, [1, 0, 1]), axis),
             lambda: b.gather(x, b.argmax(x, axis), axis),
+            lambda: b.fully_connected(
+                b.reshape(x, (-1, depth)), random.normal(size=(3, depth)), **self.result
+            ),
             lambda: b.softmax(x, **self.result),
             lambda: b.max_pool2d(x, 2, stride=1, padding="SAME"),
         )()

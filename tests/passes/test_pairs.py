@@ -88,6 +88,7 @@ def test_operators_between_pairs_work_on_integers(layer):
 @pytest.mark.parametrize(
     "layer", ["clamped", "square", "bias between steps", "residual", "depthwise residual"]
 )
+@pytest.mark.slow
 def test_generated_code_gives_the_same_bits(layer):
     graph = built(layer)
     net = on_defaults(graph)

@@ -16,8 +16,9 @@ from atoll.graph import Graph, Node, Tensor
 from atoll.operators import lookup
 from atoll.operators.resizes import Resize
 from atoll.operators.windows import Windowed
+from atoll.passes.absorbing import takes_any_order
 from atoll.passes.arranger import Arranger, plain
-from atoll.passes.frames import Frame, Order, Spans, frame_of, induced
+from atoll.passes.frames import Order, Spans, frame_of, induced
 
 Orders = dict[Node, Order]
 # Who wishes for an order. Among tensors of one size, the wish with the lowest number spreads first.
@@ -58,6 +59,7 @@ class _Regions:
         self.touches: dict[Tensor, list[tuple[Node, Spans]]] = {}
         self.readers = dict.fromkeys(graph.outputs, _CALLER)
         self.writers = dict.fromkeys(graph.inputs, _CALLER)
+        self.flattened = {node.input(0) for node in graph.nodes if takes_any_order(node)}
         for node in graph.nodes:
             frame = self.frames.get(node)
             for tensor, spans in frame.ports() if frame else ():
@@ -129,15 +131,16 @@ class _Region:
                 if tensor in node.outputs:
                     written = order
                 else:
-                    wanted[order] = max(wanted.get(order, 0), _reading(self.whole.frames[node]))
+                    wanted[order] = max(wanted.get(order, 0), self._reading(node))
             for order, cost in wanted.items():
                 if order != written:
                     total += _LAUNCH + tensor.size * (_ROWS if order[-1] == written[-1] else cost)
         return total
 
-
-def _reading(frame: Frame) -> int:
-    return _FUSED if frame.broadcasts else _COPY
+    def _reading(self, node: Node) -> int:
+        if node.operator == "RESHAPE" and node.output in self.whole.flattened and node.output.rank == 2:
+            return _ROWS  # A later pass can reorder the weights instead.
+        return _FUSED if self.whole.frames[node].broadcasts else _COPY
 
 
 def _wide(tensor: Tensor, order: Order) -> Order:

@@ -14,6 +14,7 @@ from atoll.graph import Graph, Model, Node
 from atoll.graph.verify import verify
 from atoll.operators.interpreter import Watch
 from atoll.passes import counters, tidying, weights
+from atoll.passes.absorbing import absorb_into_products
 from atoll.passes.choices import Choices, InputShapes, Outputs
 from atoll.passes.layout import cancel_transposes
 from atoll.passes.pairs import fold_pairs
@@ -40,6 +41,7 @@ def passes(model: Model, choices: Choices, watch: Watch) -> list[tuple[str, Pass
         # These work on a pure graph with settled shapes.
         ("fold quantize pairs", _everywhere(fold_pairs)),
         ("cancel transposes", _everywhere(cancel_transposes)),
+        ("absorb into products", _everywhere(absorb_into_products)),
         ("flatten concatenations", _everywhere(tidying.flatten_concatenations)),
     ]
 

@@ -76,7 +76,7 @@ def dequantize(
     require(x.dtype.kind in "iu", f"{x.tensor} must hold integers")
     if _is_label(scale, zero, block_size) and (scale.size == 1 or x.data is not None):
         label = quantization(scale, zero, x.axis(axis) if scale.size > 1 else 0)
-        return x.labelled(label).apply("DEQUANTIZE", like=np.float32)
+        return x.labelled(label).apply("DEQUANTIZE", like=np.float32, paired=True)
     steps = x.labelled(None).cast(np.int32)
     steps = steps - spread(zero, x, axis, block_size).cast(np.int32) if zero else steps
     return steps.cast(np.float32) * spread(scale, x, axis, block_size).cast(np.float32)
