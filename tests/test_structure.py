@@ -30,7 +30,7 @@ def test_no_import_lies_on_a_cycle(trees):
     for name, tree in trees.items():
         if "importlib" in {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}:
             texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
-            imports[name] |= (texts & graph.modules) - {name}
+            imports.setdefault(name, set()).update((texts & graph.modules) - {name})
     assert len(list(TopologicalSorter(imports).static_order())) > 200
 
 

@@ -1,4 +1,4 @@
-"""`atoll exec`: run a program written for LiteRT or pycoral on the drop-ins."""
+"""`atoll exec`: run a program written for ONNX Runtime, LiteRT or pycoral on the drop-ins."""
 
 from typing import Annotated
 
@@ -19,5 +19,5 @@ def execute(
         ),
     ],
 ) -> None:
-    """Run an unchanged LiteRT or pycoral program on atoll, its worker processes too."""
+    """Run an unchanged ONNX Runtime, LiteRT or pycoral program on atoll, its worker processes too."""
     launch(program)

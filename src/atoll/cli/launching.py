@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 
 def launch(program: Sequence[str]) -> None:
-    from atoll.tflite import install
+    from atoll import onnx, tflite
 
     if program[0].startswith("-") or os.path.exists(program[0]):
         command = [sys.executable, *program]
@@ -15,6 +15,7 @@ def launch(program: Sequence[str]) -> None:
         command = [found, *program[1:]]
     else:
         raise FileNotFoundError(f"{program[0]} is neither a file nor a command; for a module, use -m")
-    install()
+    tflite.install()
+    onnx.install()
     # The program takes this process's place, so its arguments, signals and exit code are its own.
     os.execv(command[0], command)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import atoll
+from atoll.dropins.settings import from_environment, uses_service
 from atoll.errors import Error
 
 if TYPE_CHECKING:
@@ -15,10 +16,6 @@ if TYPE_CHECKING:
     from atoll.devices.manager import DeviceHandle
 
 _EDGETPU_LIBRARIES = ("libedgetpu.", "edgetpu.dll")
-
-
-def _uses_service() -> bool:
-    return os.environ.get("ATOLL_SERVICE", "") not in ("", "0")
 
 
 class Delegate:
@@ -35,7 +32,7 @@ class Delegate:
 
 
 def _edgetpu(options: dict[str, str]) -> DeviceHandle | str:
-    if _uses_service():
+    if uses_service():
         return "service"
     which = options.pop("device", "")
     try:
@@ -61,11 +58,9 @@ def load_delegate(library: str | os.PathLike[str], options: Mapping[str, object]
 
 def settings_for(delegates: Sequence[Delegate], threads: int | None) -> dict[str, object]:
     # LiteRT's default is one thread, and programs that start a worker for each core count on it.
-    settings: dict[str, object] = {"threads": threads or 1}
-    if priority := os.environ.get("ATOLL_PRIORITY"):
-        settings["priority"] = priority
+    settings = {"threads": threads or 1, **from_environment()}
     devices = [delegate.device for delegate in delegates]
-    if "service" in devices or (_uses_service() and not devices):
+    if "service" in devices:
         settings["devices"] = ["service"]
     elif devices:
         settings["devices"] = [*devices, "cpu", "reference"]

@@ -1,19 +1,13 @@
-"""Lets unchanged programs import the drop-ins under the names of LiteRT and pycoral.
-
-This runs as each worker process starts, so it imports nothing heavy. NumPy above all must wait, since
-programs set its thread counts in the environment before they import it.
-"""
+"""The names of LiteRT and pycoral. Like `atoll.dropins.names`, this imports nothing heavy."""
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Sequence
-from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, cast
+
+from atoll.dropins.names import OldNames
 
 if TYPE_CHECKING:
     from importlib.abc import Loader
@@ -21,45 +15,31 @@ if TYPE_CHECKING:
 _INTERPRETERS = ("tflite_runtime.interpreter", "ai_edge_litert.interpreter")
 # The releases whose interfaces the drop-ins follow.
 _VERSIONS = {"tflite_runtime": "2.14.0", "ai_edge_litert": "2.4.1", "pycoral": "2.0.0"}
-_HERE = os.path.dirname(os.path.abspath(__file__))
-_STARTUP = os.path.join(_HERE, "startup")
 
 
-def _home(name: str) -> str | None:
-    """The module of ours that stands for an old one."""
-    if name in _INTERPRETERS:
-        return "atoll.tflite.interpreter"
-    return name.replace("pycoral", "atoll.coral", 1) if name.startswith("pycoral.") else None
+class _LiteNames(OldNames):
+    def home(self, name: str) -> str | None:
+        if name in _INTERPRETERS:
+            return "atoll.tflite.interpreter"
+        return name.replace("pycoral", "atoll.coral", 1) if name.startswith("pycoral.") else None
 
+    def takes(self, name: str) -> bool:
+        return name == "pycoral" or super().takes(name)
 
-class _OldNames:
-    """A finder and loader. Each old name is a module of its own that holds our objects."""
+    def find_spec(self, name: str, path: Sequence[str] | None = None, _: object = None) -> ModuleSpec | None:
+        if name not in _VERSIONS:
+            return super().find_spec(name)
+        # The rest of a real LiteRT stays within reach, for its schema and for the `delegate` device.
+        real = name == "ai_edge_litert" and PathFinder.find_spec(name)
+        return None if real else ModuleSpec(name, cast("Loader", self), is_package=True)
 
-    @classmethod
-    def find_spec(cls, name: str, path: Sequence[str] | None = None, _: object = None) -> ModuleSpec | None:
-        loader = cast("Loader", cls)
-        if name in _VERSIONS:
-            # The rest of a real LiteRT stays within reach, for its schema and for the `delegate` device.
-            real = name == "ai_edge_litert" and PathFinder.find_spec(name)
-            return None if real else ModuleSpec(name, loader, is_package=True)
-        if (home := _home(name)) and (ours := find_spec(home)):
-            is_package = ours.submodule_search_locations is not None
-            spec = ModuleSpec(name, loader, origin=ours.origin, is_package=is_package)
-            spec.has_location = True
-            return spec
-        return None
-
-    @staticmethod
-    def create_module(spec: ModuleSpec) -> None:
-        return None
-
-    @staticmethod
-    def exec_module(module: ModuleType) -> None:
-        if home := _home(module.__name__):
-            names = vars(import_module(home))
-            vars(module).update({name: names[name] for name in names if not name.startswith("__")})
-        else:
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        if module.__name__ in _VERSIONS:
             vars(module)["__version__"] = _VERSIONS[module.__name__]
+
+
+_NAMES = _LiteNames("tflite")
 
 
 def install() -> None:
@@ -68,14 +48,4 @@ def install() -> None:
     It holds in this process and in the Python processes that it starts. Names that the program has
     already imported keep their meaning, so call it first.
     """
-    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    if paths[:1] != [_STARTUP]:
-        os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP, *paths])
-    if _OldNames in sys.meta_path:
-        return
-    sys.meta_path.insert(0, _OldNames)
-    for name in [name for name in sys.modules if name == "pycoral" or _home(name)]:
-        del sys.modules[name]
-        package, _, attribute = name.rpartition(".")
-        if package in sys.modules:
-            vars(sys.modules[package]).pop(attribute, None)
+    _NAMES.install()
