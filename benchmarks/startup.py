@@ -66,16 +66,17 @@ def measure(code: str, *arguments: object, warm: bool = True) -> tuple[float, fl
         return (time.perf_counter() - start) * 1e3, megabytes(pid, "status", "VmHWM")
 
 
-def compare(name: str, ours: list[object], theirs: list[object], rounds: int) -> None:
+def compared(ours: tuple, theirs: tuple, rounds: int) -> list[str]:
+    """Each side is the arguments of `measure`. Gives two times and their ratio, and so for memory."""
     pairs = []
     for number in range(rounds):
         order = -1 if number % 2 else 1  # Neither always follows the other's exit.
-        pairs.append([measure(*each) for each in [(ATOLL, *ours), (LITERT, *theirs)][::order]][::order])
+        pairs.append([measure(*each) for each in [ours, theirs][::order]][::order])
     cells = []
     for field in (0, 1):
         first, second = (median(pair[side][field] for pair in pairs) for side in (0, 1))
         cells += [f"{first:.1f}", f"{second:.1f}", f"{median(a[field] / b[field] for a, b in pairs):.2f}"]
-    print("|", " | ".join([name, *cells]), "|", flush=True)
+    return cells
 
 
 def share(name: str, ours: list[object], theirs: list[object]) -> None:
@@ -133,7 +134,8 @@ def main() -> None:
             elif options.sharing:
                 share(name, ours, theirs)
             else:
-                compare(name, ours, theirs, options.rounds)
+                cells = compared((ATOLL, *ours), (LITERT, *theirs), options.rounds)
+                print("|", " | ".join([name, *cells]), "|", flush=True)
 
 
 if __name__ == "__main__":
