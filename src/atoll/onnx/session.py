@@ -22,7 +22,7 @@ from atoll.onnx.options import RunOptions, SessionOptions
 from atoll.onnx.providers import CPU, ProviderOptions, Providers, accelerator, named
 from atoll.onnx.real import real_folder, real_module
 from atoll.onnx.values import OrtValue
-from atoll.store.source import Source
+from atoll.store.source import Source, key_for_drop_ins
 from atoll.system.files import write_whole
 from atoll.system.forks import survive_fork
 
@@ -180,12 +180,13 @@ class InferenceSession:
             self._load(only_cpu=names == [CPU])
         except (OSError, Error) as error:
             if not real_folder() or not isinstance(error, ModelError | InputError):
-                raise (errors.Fail if self._source else errors.InvalidProtobuf)(str(error)) from None
+                damaged = isinstance(error, ModelError) and self._source is None
+                raise (errors.InvalidProtobuf if damaged else errors.Fail)(str(error)) from None
             self._hand_over(self._real_session(), str(error))
 
     def _load(self, only_cpu: bool) -> None:
         options, origin = self._sess_options, self._model_path or self._model_bytes or b""
-        self._source = source = Source(origin)
+        self._source = source = Source(origin, public_key=key_for_drop_ins())
         if calls := options._unsupported():
             raise ModelError(f"atoll does not have SessionOptions.{calls[0]}")
         outline, sizes = outline_of(source), options._sizes()
