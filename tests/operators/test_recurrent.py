@@ -189,12 +189,16 @@ def test_batch_major_is_time_major_transposed(cell):
     assert_same(on_defaults(graph).run(*noise(graph)), [wanted.swapaxes(0, 1)], 2e-5)
 
 
-@pytest.mark.parametrize("steps", [None, STEPS])
-@pytest.mark.parametrize("kind", ["float", "hybrid"])
-def test_rnn(kind, steps):
+def rnn(kind, steps):
     m = Model(kind, steps)
     name = "RNN" if steps is None else "UNIDIRECTIONAL_SEQUENCE_RNN"
-    check(m.build(m.node(name, m.x, *rnn_inputs(m), fused_activation_function="RELU")), TOLERANCES[kind])
+    return m.build(m.node(name, m.x, *rnn_inputs(m), fused_activation_function="RELU"))
+
+
+@pytest.mark.parametrize("steps", [None, STEPS, 30])
+@pytest.mark.parametrize("kind", ["float", "hybrid"])
+def test_rnn(kind, steps):
+    check(rnn(kind, steps), TOLERANCES[kind])
 
 
 @pytest.mark.parametrize(("rank", "memory"), [(1, 1), (2, 3)])

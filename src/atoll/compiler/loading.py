@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
+from atoll import logs
 from atoll.compiler.candidates import Candidates, failures_of
 from atoll.compiler.plan import Plan
 from atoll.devices.protocol import Options, Program, Runner
@@ -14,6 +15,9 @@ from atoll.system.support import obstacle
 
 if TYPE_CHECKING:
     from atoll.graph import Graph
+
+# Of NNAPI's day. No converter writes them any more, so they have no generated code.
+OBSOLETE = frozenset(("EMBEDDING_LOOKUP_SPARSE", "HASHTABLE_LOOKUP", "LSH_PROJECTION"))
 
 
 class ForeignProgram(Program):
@@ -56,3 +60,11 @@ def load_steps(plan: Plan, source: Source, options: Options, candidates: Candida
             program.close()
         raise
     return programs
+
+
+def note_obsolete(plan: Plan, options: Options) -> None:
+    """Nothing is silently slow. Whoever names the devices has chosen where these run."""
+    found = OBSOLETE.intersection(operator for step in plan for operator in step.operators)
+    if found and options.devices is None:
+        message = "%s is obsolete and runs in NumPy, which is slow; convert the model again to be rid of it"
+        logs.logger("compiler").warning(message, " or ".join(sorted(found)))

@@ -54,6 +54,15 @@ class Composer:
             return [x]
         return self.several("SPLIT", axis, x, outputs=[self.like(x) for _ in range(count)], num_splits=count)
 
+    def widened(self, x: Tensor) -> Tensor:
+        """A quantized tensor's real values, in float64."""
+        return self("CAST", self("DEQUANTIZE", x, out=self.tensor(np.float32)), out=self.tensor(np.float64))
+
+    def narrowed(self, real: Tensor, out: Tensor) -> list[Node]:
+        """All the nodes, ending with those that quantize float64 values into `out`."""
+        self("QUANTIZE", self("CAST", real, out=self.tensor(np.float32)), out=out)
+        return self.nodes
+
     def tensor(self, dtype: DTypeLike, quantization: Quantization | None = None) -> Tensor:
         """A new tensor, whose shape is set by the node that writes it."""
         name = f"{self.node.output.name}/{len(self.nodes)}"

@@ -18,6 +18,9 @@ from atoll.operators.compose import Composer
 from atoll.operators.definition import Activated, Elementwise, Math, Numbers, Operator
 from atoll.operators.registry import register
 
+ZERO_DIVISOR = "an integer is divided by zero"
+NEGATIVE_POWER = "an integer is raised to a negative power"
+
 
 class Formula(Elementwise):
     """Inputs of one type, and an output of that type or a truth value."""
@@ -87,6 +90,10 @@ class Partial(Binary):
     """Some integers are outside its domain, so each run looks for them unless a constant rules them out."""
 
     def expand(self, node: Node) -> list[Node] | None:
+        varying = {tensor for tensor in node.operands if tensor.data is None or tensor.size > 1}
+        if not self.exact and checks.kind(node.input(0)) == QUANTIZED and len(varying) > 1:
+            add = Composer(node)  # No table holds a function of two values.
+            return add.narrowed(add(self.name, *map(add.widened, node.operands)), node.output)
         divisor = node.input(1).data
         safe = self.name == "FLOOR_DIV" and divisor is not None and bool((divisor > 0).all())
         if safe or checks.kind(node.input(0)) != INTEGER:
@@ -256,7 +263,7 @@ class PlainBinary(Operator):
 
 def _divisor(b: np.ndarray) -> np.ndarray:
     if b.dtype.kind in "iu" and not b.all():
-        raise InputError("an integer is divided by zero")
+        raise InputError(ZERO_DIVISOR)
     return b
 
 
@@ -276,7 +283,7 @@ class CheckedInteger(PlainBinary, Activated):
         a, b = np.broadcast_arrays(*map(np.atleast_1d, inputs))
         if self.operation == "POW":
             if (b < 0).any():
-                raise InputError("an integer is raised to a negative power")
+                raise InputError(NEGATIVE_POWER)
             result = np.power(a, b)
         else:
             truncates = self.operation == "DIV"
@@ -297,6 +304,7 @@ class FloorMod(PlainBinary):
 @register
 class Atan2(PlainBinary):
     name = "ATAN2"
+    exact = False
     kinds = FLOATS
 
     def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from atoll.graph import Node, Shape
+from atoll.graph import Node, Shape, Tensor
 from atoll.operators import arithmetic, checks
 from atoll.operators.checks import FLOAT, QUANTIZED
 from atoll.operators.compose import Composer
@@ -16,6 +16,10 @@ from atoll.operators.definition import Operator, require
 from atoll.operators.registry import register
 
 _LEAST_NORM = 1e-6
+
+
+def _cast(add: Composer, x: Tensor, dtype: type) -> Tensor:
+    return add("CAST", x, out=add.tensor(dtype))
 
 
 class Normalization(Operator):
@@ -27,14 +31,6 @@ class Normalization(Operator):
         x = checks.at_least(checks.expect(node.input(0), self.kinds), 1)
         checks.expect(node.output, [checks.kind(x)])
         return [x.shape]
-
-    def normalize(self, node: Node, x: np.ndarray) -> np.ndarray:
-        """The meaning, on real values."""
-        raise NotImplementedError
-
-    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        real = arithmetic.dequantize(inputs[0], node.input(0)).astype(np.float64)
-        return [arithmetic.quantize(self.normalize(node, real), node.output)]
 
 
 @register
@@ -58,13 +54,11 @@ class Softmax(Normalization):
         with np.errstate(under="ignore"):
             return np.rint(2.0**24 * np.exp(-self.beta * x.scale * below)).astype(np.int32)
 
-    def normalize(self, node: Node, x: np.ndarray) -> np.ndarray:
-        powers = np.exp((x - x.max(-1, keepdims=True)) * self.beta)
-        return powers / powers.sum(-1, keepdims=True)
-
     def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         if not node.input(0).quantized:
-            return super().evaluate(node, *inputs)
+            x = inputs[0].astype(np.float64)
+            powers = np.exp((x - x.max(-1, keepdims=True)) * self.beta)
+            return [(powers / powers.sum(-1, keepdims=True)).astype(node.output.dtype)]
         stored = inputs[0].astype(np.int32)
         powers = self.table(node)[stored.max(-1, keepdims=True) - stored]
         total = powers.sum(-1, np.int64, keepdims=True).astype(np.float32)
@@ -92,15 +86,21 @@ class LogSoftmax(Normalization):
     name = "LOG_SOFTMAX"
     fixed_range = (-15.9375, 1 / 16)
 
-    def normalize(self, node: Node, x: np.ndarray) -> np.ndarray:
-        below = x - x.max(-1, keepdims=True)
-        return below - np.log(np.exp(below).sum(-1, keepdims=True))
-
-    def expand(self, node: Node) -> list[Node] | None:
-        x = node.input(0)
-        if x.quantized:  # Float32 steps would not give the same bits on every device.
-            return None
-        add = Composer(node)
+    def expand(self, node: Node) -> list[Node]:
+        add, x = Composer(node), node.input(0)
+        if x.quantized:  # Whole powers have an exact sum, so every device gives the same bits.
+            with np.errstate(under="ignore"):
+                table = np.rint(2.0**30 * np.exp(-x.scale * np.arange(256**x.dtype.itemsize))).astype(
+                    np.int32
+                )
+            greatest = add("REDUCE_MAX", x, [-1], keep_dims=True)
+            steps = add("SUB", _cast(add, greatest, np.int32), _cast(add, x, np.int32))
+            total = add("SUM", _cast(add, add("GATHER", table, steps), np.int64), [-1], keep_dims=True)
+            logarithm = add("LOG", add("MUL", _cast(add, total, np.float64), np.float64(2.0**-30)))
+            real = add("SUB", _cast(add, x, np.float32), _cast(add, greatest, np.float32))
+            real = add("SUB", add("MUL", real, x.scale), _cast(add, logarithm, np.float32))
+            add("QUANTIZE", real, out=node.output)
+            return add.nodes
         below = add("SUB", x, add("REDUCE_MAX", x, [-1], keep_dims=True))
         add("SUB", below, add("LOG", add("SUM", add("EXP", below), [-1], keep_dims=True)), out=node.output)
         return add.nodes
@@ -112,19 +112,16 @@ class L2Normalization(Normalization):
     fused_activation_function: Literal["NONE"] = "NONE"
     fixed_range = (-1, 1)
 
-    def infer(self, node: Node) -> Sequence[Shape | None]:
-        return super().infer(node)
-
-    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        steps = arithmetic.centered(inputs[0], node.input(0), np.float64)  # The input's scale cancels.
-        norm = np.sqrt((steps * steps).sum(-1, keepdims=True))
-        return [arithmetic.quantize(steps / np.maximum(norm, _LEAST_NORM), node.output)]
-
-    def expand(self, node: Node) -> list[Node] | None:
-        x = node.input(0)
-        if x.quantized:
-            return None
-        add = Composer(node)
+    def expand(self, node: Node) -> list[Node]:
+        add, x = Composer(node), node.input(0)
+        if x.quantized:  # The input's scale cancels, and the sum is exact.
+            steps = add("SUB", _cast(add, x, np.int32), x.zero_point)
+            total = add(
+                "SUM", _cast(add, add("SQUARE", _cast(add, steps, np.uint32)), np.int64), [-1], keep_dims=True
+            )
+            norm = add("MAXIMUM", add("SQRT", _cast(add, total, np.float64)), np.float64(_LEAST_NORM))
+            again = add("SUB", _cast(add, x, np.float64), np.float64(x.zero_point))
+            return add.narrowed(add("DIV", again, norm), node.output)
         norm = add("SQRT", add("SUM", add("SQUARE", x), [-1], keep_dims=True))
         add("DIV", x, add("MAXIMUM", norm, _LEAST_NORM), out=node.output)
         return add.nodes
@@ -143,13 +140,19 @@ class LocalResponseNormalization(Normalization):
         require(self.radius >= 0, "the radius is negative")
         return super().infer(node)
 
-    def normalize(self, node: Node, x: np.ndarray) -> np.ndarray:
-        squares = x * x
-        sums = squares.copy()
-        for distance in range(1, self._radius(node) + 1):
-            sums[..., distance:] += squares[..., :-distance]
-            sums[..., :-distance] += squares[..., distance:]
-        return x * (self.bias + self.alpha * sums) ** -self.beta
+    def expand(self, node: Node) -> list[Node]:
+        add, x, radius = Composer(node), node.input(0), self._radius(node)
+        ones = [1] * (x.rank - 1)
+        squares = add("PAD", add("SQUARE", x), [*[[0, 0]] * (x.rank - 1), [radius, radius]])
+        sums = add("REDUCE_WINDOW", squares, 0.0, [*ones, 2 * radius + 1], [*ones, 1], [*ones, 1])
+        base = add("ADD", add("MUL", sums, self.alpha), self.bias)
+        if self.beta in (0.5, 0.75):  # The usual ones need no logarithm.
+            root = add("RSQRT", base)
+            factor = root if self.beta == 0.5 else add("MUL", root, add("SQRT", root))
+        else:
+            factor = add("POW", base, -self.beta)
+        add("MUL", x, factor, out=node.output)
+        return add.nodes
 
     def work(self, node: Node) -> int:
         return node.output.size * (2 * self._radius(node) + 1)

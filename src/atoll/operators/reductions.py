@@ -12,11 +12,12 @@ import numpy as np
 from atoll.graph import Node, Shape, Tensor
 from atoll.operators import arithmetic, checks
 from atoll.operators.checks import BOOL, FLOAT, INTEGER, QUANTIZED, axis_of, integers
+from atoll.operators.compose import Composer
 from atoll.operators.definition import Operator, ResultType, require
 from atoll.operators.moves import Move
 from atoll.operators.registry import register
 
-_NUMBERS = (FLOAT, QUANTIZED, INTEGER)
+_NUMBERS = (FLOAT, "float64", QUANTIZED, INTEGER)
 
 
 class Reducer(Operator):
@@ -107,14 +108,19 @@ class ReduceProd(_Keeping):
     name = "REDUCE_PROD"
     keeps_range = False
 
-    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    def expand(self, node: Node) -> list[Node] | None:
         if checks.kind(node.input(0)) != QUANTIZED:
+            return None
+        add = Composer(node)
+        real = add.widened(node.input(0))
+        return add.narrowed(add.again(node, real, node.input(1), out=add.like(real)), node.output)
+
+    def reduce(self, node: Node, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+        if x.dtype != np.float64:
             return x.prod(axes, x.dtype)
-        real = arithmetic.dequantize(x, node.input(0))
         # A running product in row-major order, so that no processor regroups it.
-        rows = np.moveaxis(real, axes, range(-len(axes), 0)).reshape(node.output.size, self.count(node))
-        products = np.cumprod(np.insert(rows, 0, 1, axis=1), axis=1, dtype=np.float64)[:, -1]
-        return arithmetic.quantize(products, node.output)
+        rows = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(node.output.size, self.count(node))
+        return np.cumprod(np.insert(rows, 0, 1, axis=1), axis=1)[:, -1]
 
 
 class Extreme(_Keeping, Move):
@@ -194,7 +200,7 @@ class ArgMin(ArgMax):
 @register
 class Cumsum(Operator):
     name = "CUMSUM"
-    kinds = (FLOAT, INTEGER)
+    kinds = (FLOAT, "float64", INTEGER)
     exclusive: bool = False
     reverse: bool = False
     keeps_range = False

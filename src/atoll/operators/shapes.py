@@ -7,10 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from atoll.errors import InputError, ModelError
 from atoll.graph import Node, Shape
 from atoll.operators import arithmetic, checks
 from atoll.operators.definition import Operator, ResultType, require
 from atoll.operators.registry import register
+
+NO_BROADCAST = "the shapes do not broadcast"
 
 
 class ShapeOnly(Operator):
@@ -77,16 +80,20 @@ class BroadcastArgs(Operator):
     kinds = (checks.INTEGER,)
     arity = (2, 2)
     results = 1
-    parameters = (0, 1)
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
-        checks.same_type(node.output, *node.operands)
+        checks.same_kind(checks.expect(node.output, self.kinds), *node.operands)
         shapes = [checks.integers(checks.ranked(tensor, 1)) for tensor in node.operands]
         checks.broadcast(*(tuple(shape or ()) for shape in shapes))
         return [(max(tensor.size for tensor in node.operands),)]
 
     def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        return [np.array(checks.broadcast(*(tuple(shape.tolist()) for shape in inputs)), node.output.dtype)]
+        try:
+            return [
+                np.array(checks.broadcast(*(tuple(shape.tolist()) for shape in inputs)), node.output.dtype)
+            ]
+        except ModelError:
+            raise InputError(NO_BROADCAST) from None
 
 
 @register

@@ -9,8 +9,11 @@ import numpy as np
 
 from atoll.graph import Node, Shape
 from atoll.operators import checks
+from atoll.operators.compose import Composer
 from atoll.operators.definition import Operator, require
 from atoll.operators.registry import register
+
+_MOST_TWIDDLES = 1 << 22
 
 
 @register
@@ -31,6 +34,26 @@ class Rfft2D(Operator):
             return [None]
         require(min(lengths) > 0, f"the lengths {lengths} must be positive")
         return [(*x.shape[:-2], lengths[0], lengths[1] // 2 + 1)]
+
+    def expand(self, node: Node) -> list[Node] | None:
+        """Each row's transform, and then the columns' as matrix products."""
+        add, x, (height, width) = Composer(node), node.input(0), checks.values(node.input(1))
+        rows, bins = min(x.shape[-2], height), width // 2 + 1
+        if height == 1 or not x.size or height * rows > _MOST_TWIDDLES:
+            return None
+        used = add("SLICE", x, [0] * x.rank, [*x.shape[:-2], rows, -1])
+        spectra = add(
+            self.name, add("RESHAPE", used, [-1, 1, x.shape[-1]]), [1, width], out=add.like(node.output)
+        )
+        parts = add("RESHAPE", add("BITCAST", spectra, out=add.like(x)), [-1, rows, 2 * bins])
+        angles = 2 * np.pi / height * (np.outer(np.arange(height), np.arange(rows)) % height)
+        even, odd = (
+            add("RESHAPE", add("BATCH_MATMUL", wave(angles).astype(np.float32), parts), [-1, 2])
+            for wave in (np.cos, np.sin)
+        )
+        pairs = add("ADD", even, add("MUL", add("REVERSE_V2", odd, [1]), [1.0, -1.0]))
+        add("RESHAPE", add("BITCAST", pairs, out=add.like(spectra)), list(node.output.shape), out=node.output)
+        return add.nodes
 
     def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         height, width = checks.values(node.input(1))

@@ -14,6 +14,7 @@ import numpy as np
 
 from atoll import logs
 from atoll.compiler import load_plan
+from atoll.compiler.loading import note_obsolete
 from atoll.compiler.options import Deadline, checked, shapes_of
 from atoll.compiler.ports import Port, Shape
 from atoll.devices.protocol import Control, Device, Options, Rhythm
@@ -70,6 +71,7 @@ class Net(Seated):
         self._source: Source | None = source
         logs.show(options.verbosity)
         first = self._load(source, options, control or Deadline(options.timeout))
+        note_obsolete(first.plan, options)
         self._first: Instance | None = first
         self._others: dict[tuple[Shape, ...], Instance] = {}  # Replaced whole, so that readers need no lock.
         self.inputs, self.outputs = first.inputs, first.outputs

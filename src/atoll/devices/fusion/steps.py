@@ -66,6 +66,17 @@ def rescale_wide(v: Vectors, sums: Value, first: Value, *rest: Any) -> Level:
     return Stored(v.clamp(result, low, high).to(I32), 0)
 
 
+@costs(4)
+def wide_real(v: Vectors, x: Value, zero: int) -> Value:
+    """This and the next are for quantized integers of 32 bits, which do not travel as levels."""
+    return (x.to(F64) - zero).to(F32) if zero else x.to(F32)
+
+
+@costs(8)
+def wide_quantize(v: Vectors, x: Value, dtype: np.dtype, zero: int) -> Value:
+    return v.cast(v.rint(x).to(F64) + zero if zero else v.rint(x), dtype)
+
+
 def level(v: Vectors, x: Value, zero: int) -> Level:
     return Stored(x, zero)
 

@@ -11,7 +11,8 @@ import numpy as np
 from llvmlite import ir
 
 from atoll.devices.fusion.language import BOOL, F32, I8, I16, I32, I64, U8, U32, Pointer, Value
-from atoll.devices.fusion.language.mathematics import ROUNDER, Mathematics
+from atoll.devices.fusion.language.doubles import Doubles
+from atoll.devices.fusion.language.mathematics import ROUNDER
 
 
 class Multiplier(NamedTuple):
@@ -35,7 +36,7 @@ class Multiplier(NamedTuple):
         return F32 if self.inputs == F32 else I32
 
 
-class Vectors(Mathematics):
+class Vectors(Doubles):
     triple: ClassVar[str]
     processor: ClassVar[str] = "generic"
     features: ClassVar[tuple[str, ...]] = ()  # As LLVM names them.

@@ -36,6 +36,8 @@ _KERNELS_A_MODULE = 4  # Neither LLVM nor the driver can be interrupted, so they
 
 
 def refusal(node: Node) -> str | None:
+    if any(tensor.dtype in (np.float64, np.complex128) for tensor in (*node.operands, *node.outputs)):
+        return "the GPU's kernels have no float64"
     return graphs.refusal(RULES, node)
 
 

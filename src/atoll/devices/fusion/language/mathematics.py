@@ -131,11 +131,17 @@ class Mathematics(Code):
         a, b = self.alike(a, b)
         if a.dtype.kind == "f":
             return self.floor(a.to(F64) / b.to(F64)).to(a.dtype)
-        # Only positive divisors come here: any other could trap, so its node stays on the reference. The
-        # bound is for the lanes past the end of an axis, which hold zero.
+        # Only positive divisors come here. The bound is for the lanes past the end of an axis, which hold 0.
         b = self.maximum(b, 1)
-        quotient = a / b
+        quotient = self.truncated(a, b)
         return quotient - (quotient * b > a).to(a.dtype)
+
+    def truncated(self, a: Value, b: Value) -> Value:
+        """A quotient of integers that is in range. Vectors divide only floats, and a wider one is exact."""
+        if a.dtype.itemsize == 8 or a.lanes == 1:
+            return a / b
+        wide = F64 if a.dtype.itemsize == 4 else F32
+        return (a.to(wide) / b.to(wide)).to(a.dtype)
 
     def _polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
         result: Any = coefficients[-1]
@@ -168,13 +174,16 @@ class Mathematics(Code):
     def log(self, x: Value) -> Value:
         return self._logarithm(x, F32)
 
-    def power(self, a: Any, b: Any) -> Value:
-        a, b = self.alike(a, b)
-        size = self.abs(a)
+    def _size_to_power(self, size: Value, b: Value) -> Value:
         # An error in the exponent is multiplied by its size, so it is worked out in float64.
         exponent = self.minimum(self.maximum(self._logarithm(size, F64) * b.to(F64), -100.0), 100.0)
         high = exponent.to(F32)
-        result = self.exp(high) * (1 + (exponent - high.to(F64)).to(F32))
+        return self.exp(high) * (1 + (exponent - high.to(F64)).to(F32))
+
+    def power(self, a: Any, b: Any) -> Value:
+        a, b = self.alike(a, b)
+        size = self.abs(a)
+        result = self._size_to_power(size, b)
         result = self.where((b == 0) | (size == 1), 1, self.where(b == 1, size, result))
         whole = self.rint(b) == b
         odd = whole & (self.rint(b * 0.5) * 2 != b)
@@ -217,6 +226,6 @@ class Mathematics(Code):
         if x.dtype.kind != "f" or dtype.kind == "f" or dtype == BOOL:
             return x.to(dtype)
         limits = np.iinfo(dtype)
-        below = float(np.nextafter(np.float32(limits.max + 1), np.float32(0)))
+        below = float(np.nextafter(x.dtype.type(limits.max + 1), x.dtype.type(0)))
         result = self.clamp(x, limits.min, below).to(dtype)
         return self.where(x > below, limits.max, result)

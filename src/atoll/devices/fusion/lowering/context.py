@@ -140,7 +140,7 @@ class Lowering:
     def clear(self, out: View) -> None:
         """Fill with real zero."""
         if out.size:
-            self.store(self.constant(out.dtype.type(out.zero or 0), out.zero, out.shape), out)
+            self.store(self.constant(np.array(out.zero or 0, out.dtype), out.zero, out.shape), out)
 
     def temporary(
         self, term: Term, shape: Sequence[int], dtype: np.dtype = F32, zero: int | None = None

@@ -10,13 +10,14 @@ import numpy as np
 
 from atoll.devices.fusion import steps
 from atoll.devices.fusion.expressions import Expression, Producer, Term
-from atoll.devices.fusion.language import BOOL, F32, I32
+from atoll.devices.fusion.language import F16, F32, I32
 from atoll.devices.fusion.lowering import terms
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.folding import Folded
 from atoll.devices.fusion.lowering.rules import lowers
 from atoll.devices.fusion.lowering.tensors import carrier, held_as, zero_point
 from atoll.devices.fusion.lowering.terms import apply
+from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
 from atoll.operators import arithmetic, operator_of
 from atoll.operators.definition import Elementwise
@@ -37,20 +38,10 @@ def _varying(node: Node) -> list[Tensor]:
     return [tensor for tensor in node.operands if tensor.data is None or tensor.size > 1]
 
 
-def _refusal(node: Node) -> str | None:
-    operator = operator_of(node, Formula)
-    tensors = (*node.operands, node.output)
-    for tensor in tensors:
-        if carrier(tensor) != tensor.dtype:
+def refusal(node: Node) -> str | None:
+    for tensor in (*node.operands, node.output):
+        if carrier(tensor) != tensor.dtype or tensor.dtype.kind == "c":
             return f"generated code has no arithmetic on {tensor.dtype}"
-        if tensor.quantized and zero_point(tensor) is None and (tensor.data is None or tensor.size > _FOLDED):
-            return f"generated code has no quantized {tensor.dtype} of this kind"
-    if not operator.exact and any(tensor.quantized for tensor in tensors):
-        return (
-            None
-            if len(set(_varying(node))) == 1
-            else "it is too fine for arithmetic and too wide for a table"
-        )
     return None
 
 
@@ -115,13 +106,15 @@ def _operands(low: Lowering, node: Node) -> None:
 
 
 def _real(low: Lowering, tensor: Tensor, y: Tensor) -> Term:
-    if tensor.quantized and tensor.data is not None and tensor.size <= _FOLDED:
+    plain = zero_point(tensor) is None
+    if tensor.quantized and tensor.data is not None and (plain or tensor.size <= _FOLDED):
         values = arithmetic.dequantize(np.atleast_1d(tensor.data), tensor)
         return low.constant(values.reshape(tensor.shape), shape=y.shape)
     term = low.broadcast(tensor, y.shape)
     if not tensor.quantized:
         return term
-    return apply(steps.multiply, apply(steps.real, term), terms.filled(low, tensor.scale, y.size))
+    levels = apply(steps.wide_real, term, zero=tensor.zero_point) if plain else apply(steps.real, term)
+    return apply(steps.multiply, levels, terms.filled(low, tensor.scale, y.size))
 
 
 def _formula(node: Node, values: list[Term]) -> Term:
@@ -159,7 +152,7 @@ def _most_steps(node: Node) -> float:
     return real / node.output.scale if max(real, *sizes, 1 / node.output.scale) < 1e37 else math.inf
 
 
-@lowers(Elementwise, unless=_refusal)
+@lowers(Elementwise, unless=refusal)
 def elementwise(low: Lowering, node: Node) -> None:
     y = node.output
     _operands(low, node)
@@ -178,32 +171,39 @@ def elementwise(low: Lowering, node: Node) -> None:
         if y.quantized:
             with np.errstate(over="ignore"):
                 reciprocal = terms.filled(low, np.float32(1) / np.float32(y.scale), y.size)
-            term = terms.rounded(apply(steps.multiply, term, reciprocal), y, most=_most_steps(node))
+            term = apply(steps.multiply, term, reciprocal)
+            if zero_point(y) is None:
+                term = apply(steps.wide_quantize, term, dtype=y.dtype, zero=y.zero_point)
+            else:
+                term = terms.rounded(term, y, most=_most_steps(node))
     low.define(y, term)
 
 
-def _cast_refusal(node: Node) -> str | None:
+def cast_refusal(node: Node, makes_complex: bool = False) -> str | None:
     x, y = node.input(0), node.output
-    plain = all(t.dtype in (F32, BOOL) or t.dtype.kind in "iu" for t in (x, y))
-    return (
-        None
-        if plain or (x.dtype, y.dtype) == (np.complex64, F32)
-        else f"generated code has no cast of {x.dtype} to {y.dtype}"
-    )
+    if F16 in (x.dtype, y.dtype) or (y.dtype.kind == "c" and not makes_complex):
+        return f"generated code has no cast of {x.dtype} to {y.dtype}"
+    return None
 
 
-@lowers("CAST", unless=_cast_refusal)
+@lowers("CAST", unless=cast_refusal)
 def cast(low: Lowering, node: Node) -> None:
     x, y = node.input(0), node.output
-    if x.dtype.kind == "c":
-        return low.define(y, complex_part(low, x, 0))
-    low.define(y, terms.from_stored(terms.to_stored(low, low.term(x), x, x.size), y))
-
-
-def complex_part(low: Lowering, tensor: Tensor, part: int) -> Term:
-    view = low.view(tensor)
-    if view.dtype == F32:  # Its producer saw that only the real part is read.
-        return view
-    return view._replace(
-        dtype=F32, strides=tuple(2 * stride for stride in view.strides), offset=2 * view.offset + part
+    term = complex_part(low, x, 0) if x.dtype.kind == "c" else terms.to_stored(low, low.term(x), x, x.size)
+    low.define(
+        y,
+        term
+        if isinstance(term, View) and term.dtype == y.dtype and not y.quantized
+        else terms.from_stored(term, y),
     )
+
+
+def complex_part(low: Lowering, tensor: Tensor, part: int) -> View:
+    view = low.view(tensor)
+    return view if view.dtype == F32 else part_of(view, part)  # Its producer may have made only what is read.
+
+
+def part_of(view: View, part: int) -> View:
+    """The real or the imaginary parts."""
+    dtype, strides = np.dtype(f"f{view.dtype.itemsize // 2}"), tuple(2 * stride for stride in view.strides)
+    return view._replace(dtype=dtype, strides=strides, offset=2 * view.offset + part)

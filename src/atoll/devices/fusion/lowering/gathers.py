@@ -89,12 +89,12 @@ def flat_offsets(low: Lowering, node: Node, indices: View, axes: Sequence[tuple[
     return terms.formula("ADD_N", *parts)
 
 
-def _refusal(node: Node) -> str | None:
-    indices = node.input(1)
+def index_refusal(node: Node, position: int = 1) -> str | None:
+    indices = node.input(position)
     return "its indices are quantized" if indices.quantized and indices.dtype.itemsize <= 2 else mixed(node)
 
 
-@lowers("GATHER", unless=_refusal)
+@lowers("GATHER", unless=index_refusal)
 def gather(low: Lowering, node: Node) -> None:
     operator = operator_of(node, Gather)
     batch, outer, size, inner, count = operator.layout(node)
@@ -110,7 +110,7 @@ def gather(low: Lowering, node: Node) -> None:
     low.define(node.output, term)
 
 
-@lowers("GATHER_ND", unless=lambda node: _refusal(node) if node.input(1).size else "it has no indices")
+@lowers("GATHER_ND", unless=lambda node: index_refusal(node) if node.input(1).size else "it has no indices")
 def gather_nd(low: Lowering, node: Node) -> None:
     source, depth = forwards(low, low.view(node.input(0))), node.input(1).shape[-1]
     offsets = flat_offsets(low, node, low.view(node.input(1)), source.axes[:depth])
@@ -118,7 +118,7 @@ def gather_nd(low: Lowering, node: Node) -> None:
     low.define(node.output, gathered(source, 0, depth, low.temporary(offsets, (count,), I32)))
 
 
-@lowers(GatherElements, unless=_refusal)
+@lowers(GatherElements, unless=index_refusal)
 def gather_elements(low: Lowering, node: Node) -> None:
     x, indices = node.operands
     source, axis = forwards(low, low.view(x)), operator_of(node, GatherElements).axis % x.rank
@@ -126,7 +126,7 @@ def gather_elements(low: Lowering, node: Node) -> None:
     low.define(node.output, picked(source, axis, indices.shape, offsets))
 
 
-@lowers(ReverseSequence, unless=_refusal)
+@lowers(ReverseSequence, unless=index_refusal)
 def reverse_sequence(low: Lowering, node: Node) -> None:
     operator, (x, given) = operator_of(node, ReverseSequence), node.operands
     source, batch, time = forwards(low, low.view(x)), operator.batch_dim % x.rank, operator.seq_dim % x.rank
@@ -147,9 +147,6 @@ def reverse_sequence(low: Lowering, node: Node) -> None:
 
 
 def _resize_refusal(node: Node) -> str | None:
-    x = node.input(0)
-    if node.operator == "RESIZE_BILINEAR" and x.dtype != F32 and not x.quantized:
-        return "generated code does not blend plain integers"
     return (
         "its tables of positions would be too long"
         if max(node.output.shape[1:3]) > _LONGEST_AXIS
@@ -184,6 +181,8 @@ def resize_bilinear(low: Lowering, node: Node) -> None:
         )
         if source.zero is not None:
             a, b = apply(steps.real, a), apply(steps.real, b)
+        elif source.dtype != F32:
+            a, b = apply(steps.convert, a, dtype=F32), apply(steps.convert, b, dtype=F32)
         shape = (*source.shape[:axis], fractions.size, *source.shape[axis + 1 :])
         fraction = low.constant(fractions.astype(F32).reshape(-1, *[1] * (3 - axis)), shape=shape)
         return apply(steps.add, a, apply(steps.multiply, apply(steps.subtract, b, a), fraction))
@@ -198,4 +197,6 @@ def resize_bilinear(low: Lowering, node: Node) -> None:
         # Picking each pixel's best class goes much faster with pixels, and not classes, side by side.
         wide = View.new((*x.shape[:2], y.shape[3], y.shape[2]), F32).transpose([0, 1, 3, 2])
     result = blend(low.store(blend(source, 2), wide), 1)
+    if y.dtype != F32 and not y.quantized:
+        result = apply(steps.convert, terms.formula("ROUND", result), dtype=y.dtype)
     low.define(y, terms.rounded(result, y, most=2**17) if y.quantized else result)

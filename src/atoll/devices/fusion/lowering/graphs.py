@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from atoll import operators
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.rules import Rules
-from atoll.devices.fusion.lowering.tensors import carrier
 from atoll.devices.fusion.views import View
 from atoll.graph import Graph, Node
 
@@ -22,7 +21,7 @@ def refusal(rules: Rules, node: Node) -> str | None:
     if any(tensor.size == 0 and (tensor.data is None or tensor is node.inputs[0]) for tensor in tensors):
         return "it has an empty tensor"
     for tensor in tensors:
-        if carrier(tensor) is None:
+        if tensor.dtype.kind not in "biufc":
             return f"generated code has no {tensor.dtype}"
     return rule.refusal(node)
 

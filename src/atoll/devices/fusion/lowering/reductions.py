@@ -9,7 +9,7 @@ import numpy as np
 
 from atoll.devices.fusion import steps
 from atoll.devices.fusion.expressions import Term
-from atoll.devices.fusion.language import BOOL, F32, I8, I16, I32, I64, U8
+from atoll.devices.fusion.language import BOOL, F32, F64, I8, I16, I32, I64, U8
 from atoll.devices.fusion.lowering import terms
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.folding import Folded
@@ -21,32 +21,23 @@ from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
 from atoll.operators import arithmetic, operator_of
 from atoll.operators.normalizations import Softmax
-from atoll.operators.pools import Pool
+from atoll.operators.pools import ReduceWindow
 from atoll.operators.reductions import Reducer, Sum
 
 _EXACT = 2**23  # Integers below this, and halves of them, are exact in float32.
 _FOLDS = {"REDUCE_MAX": "maximum", "REDUCE_MIN": "minimum", "REDUCE_ANY": "maximum", "REDUCE_ALL": "minimum"}
 
 
-def _refusal(node: Node) -> str | None:
-    x, y = node.input(0), node.output
-    if zero_point(x) is None and (x.quantized or x.dtype not in (F32, I32, I64, BOOL)):
-        return f"generated code does not reduce {x.dtype} of this kind"
-    if node.operator.startswith("ARG"):
-        return "generated code does not rank truth values" if x.dtype == BOOL else None
-    if node.operator == "REDUCE_PROD" and x.quantized:
-        return "its order of rounding is fixed"
-    if node.operator == "MEAN" and x.dtype.kind == "i" and not x.quantized:
-        return "generated code has no mean of plain integers"
-    if node.operator == "AVERAGE_POOL_2D" and x.quantized:
-        count = (window := operator_of(node, Pool)).filter_height * window.filter_width
-        return "its window is too large" if count * 256**x.dtype.itemsize >= 2**31 else None
-    return None if (zero_point(x) is None) == (zero_point(y) is None) else "only one side is quantized"
+def _leveled(tensor: Tensor) -> bool:
+    """A scale on a wider integer means nothing here."""
+    return zero_point(tensor) is not None
 
 
-def _total(low: Lowering, term: Term, x: Tensor, shape: Sequence[int], axes: Sequence[int]) -> Folded:
-    """A sum, of levels if the tensor is quantized."""
-    if not x.quantized:
+def _total(
+    low: Lowering, term: Term, x: Tensor, shape: Sequence[int], axes: Sequence[int], levels: bool = False
+) -> Folded:
+    """A sum, of levels if the tensor is quantized or the term is said to hold them."""
+    if not (levels or _leveled(x)):
         return Folded(low, term, shape, axes, "sum", x.dtype)
     term = apply(steps.centred, term)
     if math.prod(shape[axis] for axis in axes) * 256**x.dtype.itemsize < 2**31:
@@ -63,14 +54,14 @@ def _extreme(
             Folded(low, apply(steps.convert, term, dtype=U8), shape, axes, fold, U8),
             dtype=BOOL,
         )
-    if not x.quantized:
+    if not _leveled(x):
         return Folded(low, term, shape, axes, fold, x.dtype)
     if isinstance(term, View):
         return apply(steps.level, Folded(low, term, shape, axes, fold, term.dtype), zero=term.zero)
     return apply(steps.level, Folded(low, apply(steps.centred, term), shape, axes, fold, I32), zero=0)
 
 
-@lowers("SUM", "MEAN", "REDUCE_PROD", *_FOLDS, unless=_refusal, takes_expressions=True)
+@lowers("SUM", "MEAN", "REDUCE_PROD", *_FOLDS, takes_expressions=True)
 def reduction(low: Lowering, node: Node) -> None:
     operator = operator_of(node, Reducer)
     x, y, axes = node.input(0), node.output, operator.axes(node)
@@ -79,13 +70,19 @@ def reduction(low: Lowering, node: Node) -> None:
         result = _extreme(low, term, x, x.shape, axes, _FOLDS[node.operator])
     elif node.operator == "REDUCE_PROD":
         result = Folded(low, term, x.shape, axes, "product", x.dtype)
+    elif node.operator == "MEAN" and x.dtype.kind != "f" and not _leveled(x):
+        total = Folded(low, apply(steps.convert, term, dtype=I64), x.shape, axes, "sum", I64)
+        mean = apply(steps.divide, total, terms.filled(low, np.int64(operator.count(node)), y.size))
+        result = apply(steps.convert, mean, dtype=y.dtype)
     else:
         result = _total(low, term, x, x.shape, axes)
-        if x.quantized:
+        if _leveled(x):
             factor = terms.filled(low, operator_of(node, Sum).factor(node), y.size)
             result = terms.rounded(apply(steps.multiply, apply(steps.convert, result, dtype=F32), factor), y)
         elif node.operator == "MEAN":
-            result = apply(steps.divide, result, terms.filled(low, float(operator.count(node)), y.size))
+            result = apply(
+                steps.divide, result, terms.filled(low, np.array(operator.count(node), y.dtype), y.size)
+            )
     low.define(y, result)
 
 
@@ -96,14 +93,14 @@ def _repeated(view: View, shape: Sequence[int], axis: int) -> View:
     return kept.inserted(axis, shape[axis])
 
 
-@lowers("ARG_MAX", "ARG_MIN", unless=_refusal, takes_expressions=True)
+@lowers("ARG_MAX", "ARG_MIN", takes_expressions=True)
 def arg_extreme(low: Lowering, node: Node) -> None:
     operator = operator_of(node, Reducer)
     x, y, [axis] = node.input(0), node.output, operator.axes(node)
     count, fold = x.shape[axis], "maximum" if node.operator == "ARG_MAX" else "minimum"
     places = np.arange(count, dtype=I32).reshape(-1, *[1] * (x.rank - axis - 1))
     bits = count.bit_length()
-    if x.quantized and 8 * x.dtype.itemsize + bits < 31:
+    if _leveled(x) and 8 * x.dtype.itemsize + bits < 31:
         # With its place in the low bits, each level is unique and the first of equals wins.
         order = low.constant(places if fold == "minimum" else places ^ (1 << bits) - 1, shape=x.shape)
         keys = apply(steps.keyed, apply(steps.centred, low.plain(x)), order, bits=bits)
@@ -115,6 +112,7 @@ def arg_extreme(low: Lowering, node: Node) -> None:
         )
     else:
         view = low.view(x)._replace(zero=None)
+        view = view._replace(dtype=U8) if x.dtype == BOOL else view
         best = low.temporary(Folded(low, view, x.shape, [axis], fold, view.dtype), (y.size,), view.dtype)
         matches = apply(steps.attains, view, _repeated(best, x.shape, axis))
         others = terms.filled(low, np.int32(count - 1), x.size)
@@ -123,7 +121,7 @@ def arg_extreme(low: Lowering, node: Node) -> None:
     low.define(y, apply(steps.convert, result, dtype=y.dtype))
 
 
-@lowers("MAX_POOL_2D", "AVERAGE_POOL_2D", unless=_refusal)
+@lowers("MAX_POOL_2D", "AVERAGE_POOL_2D")
 def pool(low: Lowering, node: Node) -> None:
     x, y, axes, activation = node.input(0), node.output, WindowNode.of(node).axes, terms.activation(node)
     patches = windows(low.view(x), axes)
@@ -139,24 +137,58 @@ def pool(low: Lowering, node: Node) -> None:
             for s, axis in zip(starts, axes, strict=True)
         ]
         counts = np.outer(*(each[:1] if (each == each[0]).all() else each for each in inside))[:, :, None]
-        result = _total(low, patches, x, patches.shape, (4, 5))
-        if not x.quantized:
+        plain = x.dtype.kind != "f" and not _leveled(x)
+        result = _total(
+            low, apply(steps.level, patches, zero=0) if plain else patches, x, patches.shape, (4, 5), plain
+        )
+        if x.dtype.kind == "f":
             result = apply(steps.divide, result, low.constant(counts.astype(F32), shape=y.shape))
         else:
             form = F32 if counts.max() * 256**x.dtype.itemsize < _EXACT else I64
             result = apply(
                 steps.average, result, low.constant(counts.astype(form), shape=y.shape), zero=x.zero_point
             )
-    if not y.quantized:
+            if plain:
+                result = apply(steps.convert, apply(steps.centred, result), dtype=y.dtype)
+    if not _leveled(y):
         result = result if activation == "NONE" else terms.formula(activation, result)
     elif arithmetic.activation_bounds(activation, y) != arithmetic.activation_bounds("NONE", y):
         result = terms.rounded(apply(steps.real, result), y, activation, most=_EXACT)
     low.define(y, result)
 
 
+def _window_refusal(node: Node) -> str | None:
+    return "generated code has no arithmetic on float16" if node.output.dtype == np.float16 else None
+
+
+@lowers(ReduceWindow, unless=_window_refusal)
+def reduce_window(low: Lowering, node: Node) -> None:
+    operator, y = operator_of(node, ReduceWindow), node.output
+    view = low.view(node.input(0))
+    pairs = list(zip(operator.axes(node), view.strides, strict=True))
+    patches = view.with_axes(
+        [
+            *((axis.outputs, axis.stride * stride) for axis, stride in pairs),
+            *((axis.taps, axis.dilation * stride) for axis, stride in pairs),
+        ]
+    )
+    name, values = (
+        operator.reduce_function,
+        list[Term]((patches, low.fit(low.view(node.input(1)), ()).broadcast(y.shape))),
+    )
+    truths = y.dtype == BOOL or name in ("ALL", "ANY")
+    if truths:
+        name = "MINIMUM" if name in ("ALL", "MUL", "MINIMUM") else "MAXIMUM"
+        values = [apply(steps.convert, apply(steps.convert, each, dtype=BOOL), dtype=U8) for each in values]
+    fold = {"ADD": "sum", "MUL": "product"}.get(name, name.lower())
+    total = Folded(low, values[0], patches.shape, range(y.rank, 2 * y.rank), fold, U8 if truths else y.dtype)
+    low.define(y, apply(steps.convert, terms.formula(name, total, values[1]), dtype=y.dtype))
+
+
 def _softmax_refusal(node: Node) -> str | None:
     known = all(
-        t.dtype == F32 or (t.dtype in (I8, U8, I16) and t.quantized) for t in (node.input(0), node.output)
+        t.dtype in (F32, F64) or (t.dtype in (I8, U8, I16) and t.quantized)
+        for t in (node.input(0), node.output)
     )
     return None if known else "generated code has no softmax of this type"
 
@@ -183,10 +215,12 @@ def softmax(low: Lowering, node: Node) -> None:
     else:
         below = apply(steps.subtract, view, greatest)
         if operator.beta != 1:
-            below = apply(steps.multiply, below, terms.filled(low, np.float32(operator.beta), x.size))
-        powers = low.temporary(terms.formula("EXP", below), x.shape)
-        total, whole = Folded(low, powers, x.shape, [axis], "sum", F32), np.float32(1)
-    share = apply(steps.divide, terms.filled(low, whole, rows), apply(steps.convert, total, dtype=F32))
-    shares = _repeated(low.temporary(share, (rows,)), x.shape, axis)
-    result = apply(steps.multiply, apply(steps.convert, powers, dtype=F32), shares)
+            below = apply(steps.multiply, below, terms.filled(low, np.array(operator.beta, x.dtype), x.size))
+        powers = low.temporary(terms.formula("EXP", below), x.shape, x.dtype)
+        total, whole = Folded(low, powers, x.shape, [axis], "sum", x.dtype), x.dtype.type(1)
+    share = apply(
+        steps.divide, terms.filled(low, np.array(whole), rows), apply(steps.convert, total, dtype=whole.dtype)
+    )
+    shares = _repeated(low.temporary(share, (rows,), whole.dtype), x.shape, axis)
+    result = apply(steps.multiply, apply(steps.convert, powers, dtype=whole.dtype), shares)
     low.define(y, terms.rounded(result, y, most=float(whole)) if y.quantized else result)

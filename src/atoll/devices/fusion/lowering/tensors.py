@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from atoll.devices.fusion.language import BOOL, F32, I8, I16, U8
+from atoll.devices.fusion.language import F16, I8, I16, U8
 from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
 from atoll.operators import Assembly, Selection, operator_of
@@ -16,12 +16,9 @@ from atoll.operators import Assembly, Selection, operator_of
 _FIRST, _SPAN = 1 << 60, 1 << 40
 
 
-def carrier(tensor: Tensor) -> np.dtype | None:
-    """The type that holds its elements. Other floats and complex64 are only moved, as integers."""
-    dtype = tensor.dtype
-    if dtype in (F32, BOOL) or dtype.kind in "iu":
-        return dtype
-    return np.dtype(f"i{dtype.itemsize}") if dtype.kind in "fc" and dtype.itemsize <= 8 else None
+def carrier(tensor: Tensor) -> np.dtype:
+    """The type that holds its elements. float16 and complex numbers are only moved, as integers."""
+    return np.dtype(f"i{tensor.dtype.itemsize}") if tensor.dtype in (F16, np.complex64) else tensor.dtype
 
 
 def zero_point(tensor: Tensor) -> int | None:
@@ -38,7 +35,6 @@ def zero_as(tensor: Tensor, dtype: np.dtype) -> int:
 def held_as(tensor: Tensor, dtype: np.dtype | None = None, base: int | None = None) -> View:
     """New memory for a tensor: in its own type, or for an 8-bit one in either 8-bit type or int16."""
     zero, own = zero_point(tensor), carrier(tensor)
-    assert own is not None
     if zero is None or dtype is None or own == I16:
         return View.new(tensor.shape, own, zero, base)
     return View.new(tensor.shape, dtype, 0 if dtype == I16 else zero_as(tensor, dtype))

@@ -15,7 +15,7 @@ from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion import folds
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
-from atoll.devices.fusion.language import BOOL, I32, Value
+from atoll.devices.fusion.language import BOOL, F64, I32, I64, Value
 from atoll.devices.fusion.levels import Stored
 from atoll.devices.fusion.recipes import instructions
 from atoll.devices.fusion.views import View
@@ -25,7 +25,8 @@ _UNROLLED = 160  # Instructions that the innermost axis may take when written ou
 
 def _flipped(x: Value) -> Value:
     """-x, in a form that LLVM does not move through the comparisons."""
-    return (x.view(I32) ^ -(2**31)).view(x.dtype)
+    bits = I64 if x.dtype == F64 else I32
+    return (x.view(bits) ^ np.iinfo(bits).min).view(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Reduction(Kernel):
     order: tuple[int | None, int] | None = None
 
     def ordered(self, target: type[Vectors], views: Sequence[View]) -> Reduction:
+        if (self.fold, self.dtype) == ("product", F64):  # It defines a quantized product's bits.
+            return replace(self, order=(None, 1))
         _, walk, inner = self._plan(target.lanes, views)
         vectors = 1 if inner is None else views[0].shape[inner] // target.lanes
         return replace(self, order=(inner, max(min(GROUP // walk.length, vectors), 1)))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 # Importing these registers their rules.
 from atoll.devices.cpu.generating.lowering import (  # noqa: F401
+    complexes,
     control,
     depthwise,
+    functions,
     products,
     rankings,
     scans,

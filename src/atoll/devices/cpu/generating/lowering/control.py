@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from atoll.devices.fusion.language import BOOL
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.tensors import zero_point
 from atoll.devices.fusion.views import View
-from atoll.graph import Node, Tensor
+from atoll.graph import Graph, Node, Tensor
 from atoll.operators.control import subgraph
 
 
@@ -57,6 +58,17 @@ def branch(low: Lowering, node: Node) -> None:
     low.values.update(zip(node.outputs, outputs, strict=True))
 
 
+def _updated(body: Graph) -> list[bool]:
+    """Which values only have a part changed, and nothing else reads. A turn then need not copy the rest."""
+    readers, returned = body.consumers(), Counter(body.outputs)
+    return [
+        [(each.operator, each.inputs[0], each.output) for each in readers[before]]
+        in ([("DYNAMIC_UPDATE_SLICE", before, after)], [("SCATTER_INTO", before, after)])
+        and (returned[before], returned[after]) == (0, 1)
+        for before, after in zip(body.inputs, body.outputs, strict=True)
+    ]
+
+
 @lowers("WHILE", unless=_refusal)
 def loop(low: Lowering, node: Node) -> None:
     body, start, end = subgraph(node, "body"), object(), object()
@@ -67,8 +79,8 @@ def loop(low: Lowering, node: Node) -> None:
     ]
     # The body may read any value after it has written another, so new ones wait until it has ended.
     following = [
-        low.placement.new(t) if changed else view
-        for t, view, changed in zip(node.operands, values, changes, strict=True)
+        low.placement.new(t) if changed and not in_place else view
+        for t, view, changed, in_place in zip(node.operands, values, changes, _updated(body), strict=True)
     ]
     condition = View.new(subgraph(node, "cond").outputs[0].shape, BOOL)
     _land(low, start)

@@ -11,13 +11,11 @@ from atoll.devices.cpu.generating.kernels.ranking import Ranking
 from atoll.devices.cpu.generating.kernels.suppression import Suppression
 from atoll.devices.cpu.generating.kernels.tournament import key_type, level_sizes
 from atoll.devices.cpu.generating.lowering.context import lowers
-from atoll.devices.fusion import steps
 from atoll.devices.fusion.language import F32, I32
 from atoll.devices.fusion.lowering import terms
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.gathers import picked
 from atoll.devices.fusion.lowering.moves import mixed
-from atoll.devices.fusion.lowering.terms import apply
 from atoll.devices.fusion.views import Storage, View, merged, reshaped
 from atoll.graph import Node, Tensor
 from atoll.operators import operator_of
@@ -49,7 +47,7 @@ def top(low: Lowering, node: Node) -> None:
     views = merged([values._replace(zero=None), _tree(low, values), places], 0, best.rank - 1)
     low.launch(Ranking(len(views[0].shape) - 1), views)
     low.define(best, picked(values, best.rank - 1, best.shape, places))
-    low.define(indices, places if indices.dtype == I32 else apply(steps.convert, places, dtype=indices.dtype))
+    low.define(indices, places if indices.dtype == I32 else terms.from_stored(places, indices))
 
 
 @lowers(Suppress)

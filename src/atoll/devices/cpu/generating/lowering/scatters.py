@@ -13,7 +13,7 @@ from atoll.devices.fusion.expressions import Term
 from atoll.devices.fusion.language import BOOL, I32, U8
 from atoll.devices.fusion.lowering import terms
 from atoll.devices.fusion.lowering.context import Lowering
-from atoll.devices.fusion.lowering.gathers import checked_offsets, flat_offsets
+from atoll.devices.fusion.lowering.gathers import checked_offsets, flat_offsets, index_refusal
 from atoll.devices.fusion.lowering.moves import mixed
 from atoll.devices.fusion.lowering.tensors import zero_point
 from atoll.devices.fusion.lowering.terms import apply
@@ -53,7 +53,7 @@ def _in_terms_of(low: Lowering, tensor: Tensor, y: Tensor) -> View:
     return view if tensor.data is None else view._replace(zero=zero_point(y))
 
 
-@lowers(ScatterInto, unless=mixed, takes_expressions=True)
+@lowers(ScatterInto, unless=index_refusal, takes_expressions=True)
 def scatter_into(low: Lowering, node: Node) -> None:
     operator, (x, indices, updates) = operator_of(node, ScatterInto), node.operands
     out = _begun(low, node, low.term(x))
@@ -82,7 +82,7 @@ def scatter_into(low: Lowering, node: Node) -> None:
     )
 
 
-@lowers("DYNAMIC_UPDATE_SLICE", unless=mixed, takes_expressions=True)
+@lowers("DYNAMIC_UPDATE_SLICE", unless=lambda node: index_refusal(node, 2), takes_expressions=True)
 def update_slice(low: Lowering, node: Node) -> None:
     x, update, starts = node.operands
     out, given = _begun(low, node, low.term(x)), low.fit(low.view(starts), (x.rank,))

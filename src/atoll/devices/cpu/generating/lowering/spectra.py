@@ -8,13 +8,10 @@ import numpy as np
 
 from atoll.devices.cpu.generating.lowering.context import lowers
 from atoll.devices.cpu.generating.lowering.sums import Sums
-from atoll.devices.fusion import steps
 from atoll.devices.fusion.kernel import ceiling
 from atoll.devices.fusion.language import F32, I64
 from atoll.devices.fusion.lowering.context import Lowering
-from atoll.devices.fusion.lowering.elementwise import complex_part
 from atoll.devices.fusion.lowering.layers import Weights
-from atoll.devices.fusion.lowering.terms import apply
 from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
 from atoll.operators import lookup
@@ -95,22 +92,7 @@ def _real_part_only(low: Lowering, tensor: Tensor) -> bool:
     if tensor in low.placement.homes or not low.placement.fuse:
         return False
     return all(
-        reader.operator in ("REAL", "CAST")
+        (reader.operator in ("REAL", "CAST") and reader.output.dtype.kind != "c")
         or (isinstance(lookup(reader.operator), Relabel) and _real_part_only(low, reader.output))
         for reader in readers
     )
-
-
-def _single(node: Node) -> str | None:
-    return None if node.input(0).dtype == np.complex64 else "generated code has no complex128"
-
-
-@lowers("REAL", "IMAG", unless=_single)
-def part(low: Lowering, node: Node) -> None:
-    low.define(node.output, complex_part(low, node.input(0), int(node.operator == "IMAG")))
-
-
-@lowers("COMPLEX_ABS", unless=_single)
-def magnitude(low: Lowering, node: Node) -> None:
-    real, imaginary = (complex_part(low, node.input(0), part) for part in range(2))
-    low.define(node.output, apply(steps.magnitude, real, imaginary))

@@ -1,0 +1,76 @@
+"""Whatever the reference runs has generated code, but for three obsolete operators."""
+
+import functools
+import zipfile
+
+import numpy as np
+import pytest
+
+import atoll
+from atoll.compiler.loading import OBSOLETE
+from atoll.devices.cpu import CpuDevice
+from atoll.formats import tflite
+from atoll.operators import OPERATORS
+from atoll.passes.order import specialise
+from tests import corpus
+from tests.cpu.harness import NATIVE, Trial
+from tests.operators.cases import CASES
+from tests.operators.harness import assert_agree
+from tests.operators.sweep import FORMS, sweep
+from tests.running import on_reference
+
+# What still has none, by a word in the case's name.
+MISSING = ("WHERE", "UNIQUE", "RANGE", "float16")
+
+
+def declined(model):
+    nodes = specialise(tflite.read(model)).nodes
+    reasons = {node.operator: reason for node in nodes if (reason := CpuDevice().refusal(node))}
+    return {name: reason for name, reason in reasons.items() if name not in OBSOLETE}
+
+
+@functools.cache
+def swept(kind):
+    return dict(sweep(4, lambda name: name.endswith(f", {kind}") and not any(w in name for w in MISSING)))
+
+
+def test_the_sweep_has_every_stateless_operator():
+    named = {each.operator for _, each in sweep(4, lambda name: name.endswith(("32", "bool", "complex64")))}
+    missing = {each.operator for each in CASES} - named - OBSOLETE - {"DENSIFY"}
+    assert {name for name in missing if OPERATORS[name].foldable} == set()
+
+
+def test_the_cpu_takes_every_operator_in_every_type():
+    found = {name: declined(each.model()) for kind in FORMS for name, each in swept(kind).items()}
+    assert len(found) > 1300
+    assert {name: reasons for name, reasons in found.items() if reasons} == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", FORMS)
+def test_every_operator_equals_the_reference_in_every_type(kind):
+    for name, each in swept(kind).items():
+        print(name)
+        model = each.model()
+        wanted = on_reference(model).run(*each.feeds)
+        assert_agree(Trial(model, NATIVE[0]).run(*each.feeds), wanted, each.outputs)
+
+
+@pytest.mark.slow
+def test_the_cpu_takes_every_conformance_vector_and_every_model():
+    with zipfile.ZipFile(corpus.shared("conformance", "nnapi-cts.zip")) as archive:
+        found = {
+            name: declined(archive.read(name)) for name in archive.namelist() if name.endswith(".tflite")
+        }
+    found |= {name: declined(corpus.model(name).read_bytes()) for name in corpus.cpu_models()}
+    assert {name: reasons for name, reasons in found.items() if reasons} == {}
+
+
+@pytest.mark.parametrize("name", sorted(OBSOLETE))
+def test_an_obsolete_operator_gives_one_notice(name, caplog):
+    each = next(each for each in CASES if each.operator == name)
+    net = atoll.compile(each.model(), cache=False)
+    for _ in range(2):
+        np.testing.assert_array_equal(net.run(*each.feeds)[0], each.evaluate()[0])
+    [notice] = caplog.messages
+    assert notice.startswith(f"{name} is obsolete and runs in NumPy")
