@@ -119,7 +119,7 @@ def test_a_deadline_holds_and_a_slow_client_blocks_no_other(service, local):
 def here():
     """The devices of a service in this process, over TCP."""
     resources = Resources(ServiceSettings(), 500_000_000)
-    listener = Listener("tcp://127.0.0.1:*", NativeHandler(resources), resources.inbox, 0o600)
+    listener = Listener("tcp://127.0.0.1:*", NativeHandler(resources, dict), resources.inbox, 0o600)
     yield [f"service:{listener.endpoint}"]
     listener.close()
 
