@@ -2,8 +2,9 @@
 
     python examples/score_folder.py model.tflite photos/ > scores.jsonl
 
-The net is compiled once here and pickled. Each worker unpickles it, which compiles it for that worker's own
-processor. This needs atoll's extra, [ray]. On a cluster, every node needs atoll and must see the folder.
+The classifier is compiled once here and pickled. Each worker unpickles it, which compiles it for that
+worker's own processor. This needs atoll's extra, [ray]. On a cluster, every node needs atoll and must see
+the folder.
 """
 
 import argparse
@@ -15,55 +16,39 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-import atoll
-from atoll.tasks import pixels
-from atoll.tasks.description import ModelDescription
+import atoll.tasks
 
-IMAGE_TYPES = ["bmp", "jpeg", "jpg", "png", "webp"]
+IMAGE_TYPES = ["avif", "bmp", "jpeg", "jpg", "png", "webp"]
 
 
-class Classifier:
+class Scorer:
     """One of Ray's workers. It gives an image's best class, or why there is none."""
 
-    def __init__(self, net, table):
-        self.net, self.table = net, table
+    def __init__(self, classifier):
+        self.classifier = classifier
 
     def __call__(self, file):
         try:
-            image = self.read(file["bytes"])
-        except (OSError, Image.DecompressionBombError) as error:
+            [best] = self.classifier.run(Image.open(io.BytesIO(file["bytes"])))
+        except (OSError, Image.DecompressionBombError, atoll.InputError) as error:
             return {"path": file["path"], "class": -1, "score": 0.0, "error": type(error).__name__}
-        scores = self.net.outputs[0].dequantize(self.net.run(image)[0]).ravel()
-        return {
-            "path": file["path"],
-            "class": int(scores.argmax()),
-            "score": float(scores.max()),
-            "error": "",
-        }
-
-    def read(self, data):
-        port = self.net.inputs[0]
-        _, height, width, channels = port.shape
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("L" if channels == 1 else "RGB")
-        return self.table.convert(
-            np.asarray(image.resize((width, height), Image.BILINEAR)).reshape(port.shape)
-        )
+        return {"path": file["path"], "class": best.index, "score": best.score, "error": ""}
 
 
-def pixel_table(path, net, ends):
-    """Turns pixels into the values that --range gives, or else that the model says it expects."""
-    port = net.inputs[0]
-    layout = pixels.image_layout(port.shape)
-    if ends and port.dtype != np.uint8:
+def open_classifier(path, ends):
+    """With the values that --range gives for pixels, or else those that the model says it expects."""
+    image, scaling = atoll.load(path).inputs[0], {}
+    if image.dtype == "uint8":  # It takes pixels as they are.
+        scaling = {"mean": image.zero_point, "std": 1 / image.scale} if image.quantized else {}
+    elif ends:
         std = 255 / (ends[1] - ends[0])
-        return pixels.PixelTable(port, layout, pixels.Scaling((-ends[0] * std,), (std,)))
-    told = pixels.preparation(ModelDescription(atoll.load(path), net.inputs, net.outputs), layout)
-    if told is None and port.dtype != np.uint8:
+        scaling = {"mean": -ends[0] * std, "std": std}
+    try:
+        return atoll.tasks.Classifier(path, top=1, threads=1, **scaling)  # Ray gives each worker one core.
+    except atoll.InputError:
         sys.exit("the model does not say which values it expects; give --range -1 1, 0 1 or 0 255")
-    return pixels.PixelTable(port, layout, told and told.scaling)
 
 
 @contextlib.contextmanager
@@ -101,8 +86,7 @@ def main():
     )
     arguments = parser.parse_args()
 
-    net = atoll.compile(arguments.model, threads=1)  # Ray gives each worker one core.
-    table = pixel_table(arguments.model, net, arguments.range)
+    classifier = open_classifier(arguments.model, arguments.range)
     results = sys.stdout
     with contextlib.redirect_stdout(sys.stderr), cluster(arguments.address) as ray:
         files = ray.data.read_binary_files(
@@ -112,7 +96,7 @@ def main():
             ray_remote_args={"num_cpus": 0},  # So that reading goes on when the workers have every core.
         )
         workers = ray.data.ActorPoolStrategy(min_size=1, max_size=int(ray.cluster_resources()["CPU"]))
-        scored = files.map(Classifier, fn_constructor_args=(net, table), compute=workers, num_cpus=1)
+        scored = files.map(Scorer, fn_constructor_args=(classifier,), compute=workers, num_cpus=1)
         for row in scored.iter_rows():
             print(json.dumps(dict(row)), file=results)
 

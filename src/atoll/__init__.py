@@ -62,6 +62,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
+    if name == "tasks":
+        return import_module("atoll.tasks")
     if name not in _HOMES:
         raise AttributeError(f"module 'atoll' has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(_HOMES[name]), name)

@@ -95,7 +95,9 @@ def yolo():
 @pytest.mark.parametrize("model", [ssd, yolo])
 def test_boxes_are_in_the_pictures_pixels_and_drawn_there(atoll_command, model):
     Image.new("RGB", (400, 200)).save("a.png")
-    atoll_command("run", model(), "a.png", "--draw", "b.png", "-o", "r.jsonl", "-o", "r.csv")
+    atoll_command(
+        "run", model(), "a.png", "--fit", "stretch", "--draw", "b.png", "-o", "r.jsonl", "-o", "r.csv"
+    )
     found = {"index": 3, "label": "class 3", "score": 0.75, "xmin": 200, "ymin": 50, "xmax": 400, "ymax": 150}
     assert json.loads(Path("r.jsonl").read_text())["detections"] == [found]
     assert Path("r.csv").read_text().splitlines()[1:] == ["a.png,,,,3,class 3,0.75,200,50,400,150"]

@@ -132,11 +132,11 @@ def test_frigate_and_the_command_line_find_the_same(service, camera, tmp_path, c
     found = camera(service, "yolo", model, "yologeneric").detect(np.full((1, *yolos.SIZE, 3), 204, np.uint8))
     assert found == rows([1, 0.8, *yolos.BOX])
     (tmp_path / "model").write_bytes(model)
-    Image.new("RGB", (1000, 1000), (204,) * 3).save(tmp_path / "a.png")
+    Image.new("RGB", (1500, 1000), (204,) * 3).save(tmp_path / "a.png")
     with pytest.raises(SystemExit):
         main(["run", str(tmp_path / "model"), str(tmp_path / "a.png"), "--format", "jsonl"])
     [each] = json.loads(capsys.readouterr().out)["detections"]
-    corners = [each[key] / 1000 for key in ("ymin", "xmin", "ymax", "xmax")]
+    corners = [each[key] / (1500 if "x" in key[0] else 1000) for key in ("ymin", "xmin", "ymax", "xmax")]
     assert found[0] == pytest.approx([each["index"], each["score"], *corners], abs=1e-3)
 
 

@@ -6,6 +6,8 @@ import pytest
 from atoll import InputError, ModelError
 from atoll.detections import decode_ssd, decode_yolo
 
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
 SIZE = (64, 96)
 CELLS = 8 * 12 + 4 * 6 + 2 * 3
 BOXES = np.float32([[[0.1, 0.2, 0.3, 0.4], [0.5, 0.5, 0.9, 1.0], [0, 0, 1, 1]]])

@@ -7,13 +7,13 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-import atoll
 from atoll.cli.terminal import about, note
 from atoll.errors import InputError, ModelError
 from atoll.formats.tflite.metadata import Metadata, read
 from atoll.graph import Model
 from atoll.store.source import Source
 from atoll.tasks.description import ModelDescription
+from atoll.tasks.model import TaskModel
 
 if TYPE_CHECKING:
     from atoll.cli.options import DeviceKeywords, ViewKeywords
@@ -40,7 +40,8 @@ class OpenedModel:
         self.path, self._signature = path, view["signature"]
         started = perf_counter()
         with about(path):
-            self.net = atoll.compile(path, **view, **placement)
+            self.task = TaskModel.open(path, {**view, **placement}, note)
+        self.net = self.task.net
         self.seconds = perf_counter() - started
 
     @cached_property
@@ -49,10 +50,7 @@ class OpenedModel:
 
     @cached_property
     def description(self) -> ModelDescription:
-        description = ModelDescription(self.graph, self.net.inputs, self.net.outputs, self._signature)
-        if description.fault:
-            _warn(description.fault)
-        return description
+        return ModelDescription(self.graph, self.net.inputs, self.net.outputs, self._signature)
 
     @property
     def devices(self) -> str:

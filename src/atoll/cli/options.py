@@ -15,6 +15,7 @@ from typer import Argument, Option
 
 if TYPE_CHECKING:
     from atoll.tasks.pixels import Scaling
+    from atoll.tasks.settings import TaskSettings
 
 DEMO = Path(__file__).parents[1] / "demo"
 
@@ -35,7 +36,20 @@ class HeadKind(str, Enum):
     centres = "centres"
     corners = "corners"
     objectness = "objectness"
+    offsets = "offsets"
     selected = "selected"
+
+
+class Fit(str, Enum):
+    stretch = "stretch"
+    letterbox = "letterbox"
+    corner = "corner"
+    crop = "crop"
+
+
+class Colours(str, Enum):
+    rgb = "rgb"
+    bgr = "bgr"
 
 
 HeadOption = Annotated[
@@ -148,6 +162,13 @@ class InputOptions:
 
     mean: MeanOption = None
     std: StdOption = None
+    fit: Annotated[
+        Fit | None, Option(help="How a frame meets the model's size. Default: as it was trained.")
+    ] = None
+    smooth: Annotated[
+        bool | None, Option(help="Whether to average when shrinking. Default: yes, except for detectors.")
+    ] = None
+    colours: Annotated[Colours | None, Option(help="The order that the model takes. Default: rgb.")] = None
     sample_rate: Annotated[
         int | None, Option(min=1, max=10**6, metavar="HZ", help="The rate that the model expects.")
     ] = None
@@ -158,6 +179,20 @@ class InputOptions:
     quantize: Annotated[
         bool, Option("--quantize", help="Take float arrays as the real values of a quantized input.")
     ] = False
+
+    def settings(self) -> "TaskSettings":
+        from atoll.tasks.settings import TaskSettings
+
+        mean, std = scaling(self.mean, self.std) or (None, None)
+        return TaskSettings(
+            mean=mean,
+            std=std,
+            fit=self.fit.value if self.fit else None,
+            smooth=self.smooth,
+            colours=self.colours.value if self.colours else None,
+            sample_rate=self.sample_rate,
+            hop=self.hop,
+        )
 
 
 def scaling(mean: str | None, std: str | None) -> "Scaling | None":

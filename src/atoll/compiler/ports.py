@@ -58,6 +58,11 @@ class Port(Record):
         """The positions in `net.plan` of the steps that touch it."""
         return tuple(dict.fromkeys(role.step for role in self.roles))
 
+    def runs_on(self, shape: Shape) -> bool:
+        """Whether it is open-ended, as a frame's bytes are, and may be this long."""
+        most = None if self.signature else self.maximum
+        return most is not None and len(shape) == len(most) == 1 and self.shape <= shape <= most
+
     def quantize(self, values: ArrayLike) -> np.ndarray:
         """Real values as this tensor stores them: rounded to the nearest step, and clamped."""
         from atoll.graph.quantization import quantize

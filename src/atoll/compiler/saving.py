@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import IO, TYPE_CHECKING
 
 from atoll.compiler import make_plan
@@ -30,7 +30,9 @@ def save_package(
     file: str | os.PathLike[str] | IO[bytes],
     private_key: Key | None = None,
     targets: Iterable[str] | None = None,
+    files: Mapping[str, memoryview] | None = None,
 ) -> None:
+    """`files` go into the package beside those that the model names."""
     wanted = {
         resolve_target(None if name is None else str(name)) for name in as_list(targets or [options.target])
     }
@@ -51,7 +53,7 @@ def save_package(
     whole, plan = compiled(source, options)
     if (twin := find_twin(source, plan, options, control)) is not None:
         whole = whole._replace(fallback=compiled(*twin)[0])
-    package.write(whole, file, private_key)
+    package.write(whole._replace(files={**whole.files, **(files or {})}), file, private_key)
 
 
 def _for_target(options: Options, target: str) -> Options:

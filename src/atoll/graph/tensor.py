@@ -97,6 +97,14 @@ class Tensor:
         return self.size * self.dtype.itemsize
 
     @property
+    def open_ended(self) -> bool:
+        """Whether it is a row with a maximum but no signature: an input that may go on past its shape.
+
+        No length costs a compile, since only SAMPLE_FRAME reads on, and checks where it does.
+        """
+        return self.signature is None and self.maximum is not None and self.rank == 1
+
+    @property
     def quantized(self) -> bool:
         return self.quantization is not None and self.dtype.kind in "iu"
 

@@ -9,6 +9,7 @@ from atoll.operators import (  # noqa: F401
     draws,
     edgetpu,
     elementwise,
+    frames,
     gathers,
     mediapipe,
     normalizations,

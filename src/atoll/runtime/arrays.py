@@ -129,7 +129,7 @@ def _literal_fits(array: np.ndarray, port: Port) -> bool:
 
 def _check_shape(port: Port, shape: Shape) -> None:
     pattern = port.signature or port.shape
-    if shape == port.shape:
+    if shape == port.shape or port.runs_on(shape):
         return
     if len(shape) != len(pattern) or any(
         wanted not in (-1, size) and size != compiled
@@ -151,7 +151,9 @@ def _check_shape(port: Port, shape: Shape) -> None:
 
 def usable(array: object, port: Port) -> bool:
     """Whether a runner can read the array where it lies."""
-    if type(array) is not np.ndarray or array.shape != port.shape or array.dtype != port.dtype:
+    if type(array) is not np.ndarray or array.dtype != port.dtype:
+        return False
+    if array.shape != port.shape and not port.runs_on(array.shape):
         return False
     flags = array.flags
     return flags.c_contiguous and flags.aligned

@@ -117,7 +117,6 @@ class Net(Seated):
         this waits, or raises if not `block`. Inputs are copied, unless `copy` is false or a request
         that this one comes after is to fill them.
         """
-        from atoll.runtime.queue import Queue
         from atoll.runtime.ticket import Ticket, futures_of, held
 
         first, request, futures = self._opened(), self._request(priority, timeout), futures_of(after)
@@ -126,15 +125,46 @@ class Net(Seated):
         given = arrays.ordered(self.inputs, inputs)
         checked_inputs, places = self._check(given, out)
         kept, stateful = held(given, checked_inputs, futures, copy), bool(first.plan.states)
-        queue = self._queues.get(None) or self._queues.setdefault(
-            None, Queue(self._max_queued, partial(_slots, first, request.narrow), stateful)
-        )
         ticket = Ticket(request, partial(self._perform, kept, places), places)
         if not stateful and (instance := self._known(kept)):
             ticket.book, ticket.books_at_once = instance.book, bool(instance.accelerated or self._rhythm)
         if allowance is not None:
             ticket.allowance = allowance
-        return queue.add(ticket, futures, replace, block)
+        return self._queue().add(ticket, futures, replace, block)
+
+    def submit_runs(
+        self,
+        work: Callable[[Callable[..., list[np.ndarray]]], Result],
+        *,
+        priority: Priority | None = None,
+        timeout: float | None = None,
+        replace: Hashable = False,
+        block: bool = True,
+    ) -> Future[Result]:
+        """As `submit`, for one request of many runs. `work` is given the `run` of a fresh stream."""
+        from atoll.runtime.ticket import Ticket
+
+        def perform(request: Request) -> Result:
+            def run(*inputs: object) -> list[np.ndarray]:
+                request.check()
+                return self._serve(seat, *self._check(inputs, None), request)
+
+            seat, request.final = self._new_seat(), False
+            result, request.final = work(run), True
+            seat.release()
+            request.commit()
+            return result
+
+        ticket = Ticket(self._request(priority, timeout), perform)  # type: ignore[arg-type]
+        return self._queue().add(ticket, (), replace, block)  # type: ignore[return-value]
+
+    def _queue(self) -> Queue:
+        from atoll.runtime.queue import Queue
+
+        first, narrow = self._opened(), self._options.preference == "throughput"
+        return self._queues.get(None) or self._queues.setdefault(
+            None, Queue(self._max_queued, partial(_slots, first, narrow), bool(first.plan.states))
+        )
 
     def _perform(self, inputs: Inputs, out: Out, request: Request) -> list[np.ndarray]:
         return self._serve(self._seat, self._check(inputs, None)[0], out, request)
@@ -191,6 +221,11 @@ class Net(Seated):
     def on_fallback(self) -> bool:
         """Whether the last request went to the fallback, and not to the devices of `plan`."""
         return self._fallen
+
+    @property
+    def origin(self) -> tuple[Source, Options]:
+        """What it was compiled from, and how."""
+        return self._model(), self._options
 
     @property
     def workspace_bytes(self) -> int:

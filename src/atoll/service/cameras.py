@@ -159,8 +159,8 @@ class FrigateHandler:
             _announce(name, partial(run, np.zeros(port.shape, port.dtype)))
         return detector
 
-    def _run(self, errand: Errand, resident: Resident, image: np.ndarray) -> list[np.ndarray]:
-        results = self._store.run(errand, resident, [image, *resident.initial.values()], list)
+    def _run(self, errand: Errand, resident: Resident, *inputs: np.ndarray) -> list[np.ndarray]:
+        results = self._store.run(errand, resident, [*inputs, *resident.initial.values()], list)
         if results is None:
             raise DeviceError(DROPPED)
         return results[: len(resident.net.outputs)]

@@ -34,7 +34,17 @@ MAX_ENTRY_BYTES = 256 << 20
 # A pack starts with a count, and the checksum and offset of that many of its sections.
 _COUNT, _LISTED = struct.Struct("<Q"), struct.Struct(f"<{CHECKSUM_BYTES}sQ")
 _MOST_LISTED = 2048
-_SOURCE_FOLDERS = ("compiler", "devices", "formats", "graph", "operators", "passes", "store", "system")
+_SOURCE_FOLDERS = (
+    "compiler",
+    "devices",
+    "formats",
+    "graph",
+    "operators",
+    "passes",
+    "store",
+    "system",
+    "tasks",
+)
 
 Place = tuple[str, int]  # A pack's name and an offset.
 

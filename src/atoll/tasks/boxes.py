@@ -1,19 +1,29 @@
-"""Turning a detector's outputs into boxes. Outputs are real values: dequantize them first."""
+"""Turning a detector's outputs into boxes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from atoll.devices.registry import HOST
 from atoll.errors import InputError, ModelError
-from atoll.tasks import columns
-from atoll.tasks.grids import Size, cell_centres
-from atoll.tasks.heads import BINS, Head, HeadHints, recognise, ssd_places
-from atoll.tasks.suppression import batches, suppress
+from atoll.runtime.compile import compile
+from atoll.runtime.net import Net
+from atoll.tasks.grids import Size
+from atoll.tasks.heads import MOST_ROWS, Head, HeadHints, recognise, ssd_places
+from atoll.tasks.model import TaskModel
+from atoll.tasks.settings import check_share
+from atoll.tasks.stored import Stored
+
+if TYPE_CHECKING:
+    from atoll.graph import Graph
 
 THRESHOLD = OVERLAP = 0.4  # As in Frigate's own detectors.
+
+MakeNet = Callable[[object, Callable[[], "Graph"]], Net]
 
 
 class Detections(NamedTuple):
@@ -24,31 +34,53 @@ class Detections(NamedTuple):
     boxes: np.ndarray  # float32 [n, 4]: ymin, xmin, ymax, xmax as shares of the image, not clipped to it.
 
 
-def decode(
-    head: Head,
-    outputs: Sequence[np.ndarray],
-    *,
-    threshold: float = THRESHOLD,
-    overlap: float = OVERLAP,
-    limit: int = 100,
-    across_classes: bool = False,
-) -> Detections:
-    """The objects that a head has found. Repeated boxes are suppressed, unless the model has done that."""
+def box_limits(threshold: float, overlap: float = OVERLAP, across_classes: bool = False) -> np.ndarray:
+    """As the graph takes them. A score may equal the threshold, and an overlap its limit."""
     check_share(threshold, "a detector's threshold")
-    if head.kind == "ssd":
-        return decode_ssd(outputs, threshold=threshold, limit=limit)
     check_share(overlap, "the overlap")
-    tables = [outputs[place][0] for place in head.places]
-    if head.kind == "split":
-        found = _split(tables[0], tables[1], head.size, threshold)
-    else:
-        found = _joined(head, tables[0].T if head.transposed else tables[0], threshold)
-    kept = np.flatnonzero(np.isfinite(found.boxes).all(axis=1))
-    if head.kind != "selected" and limit > 0:
-        candidates = batches(kept, None if across_classes else found.classes[kept])
-        with np.errstate(all="ignore"):
-            kept = np.array(suppress(candidates, found.boxes.T, overlap, limit, limit)[0], np.intp)
-    return Detections(*(column[kept[:limit]] for column in found))
+    given = np.array([threshold, overlap, not across_classes], np.float32)
+    return np.nextafter(given, np.array([-1, 2, given[2]], np.float32))
+
+
+class BoxDecoder:
+    """Runs the nodes of `decoding` for one head."""
+
+    def __init__(self, head: Head, kinds: Sequence[Stored], limit: int, make_net: MakeNet) -> None:
+        """`kinds` are those of the outputs at the head's places."""
+
+        def build() -> Graph:
+            from atoll.tasks.decoding import findings_graph
+
+            return findings_graph(head, kinds, limit)
+
+        self.head, self._net = head, make_net(("findings", head, kinds, limit), build)
+
+    @classmethod
+    def of(cls, model: TaskModel, head: Head, limit: int) -> BoxDecoder:
+        ports = [model.net.outputs[place] for place in head.places]
+        kinds = [Stored.of(port, head.shapes[n] if head.shapes else None) for n, port in enumerate(ports)]
+        return cls(head, kinds, limit, model.helper)
+
+    def rows(self, outputs: Sequence[np.ndarray], limits: np.ndarray) -> list[np.ndarray]:
+        """For each object, its class, score, xmin, ymin, xmax and ymax; then any keypoints or masks."""
+        read = [outputs[place] for place in self.head.places]
+        if self.head.shapes:
+            read = [_padded(array, port.shape) for array, port in zip(read, self._net.inputs, strict=False)]
+        count, *results = self._net.run(*read, limits)
+        return [result[: count.item()] for result in results]
+
+    def detections(self, outputs: Sequence[np.ndarray], limits: np.ndarray) -> Detections:
+        rows = self.rows(outputs, limits)[0]
+        return Detections(rows[:, 0].astype(np.int64), rows[:, 1], rows[:, [3, 2, 5, 4]])
+
+
+def _padded(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The rows that are added hold NaN, which passes no threshold."""
+    room = np.full(shape, np.nan if array.dtype.kind == "f" else 0, array.dtype)
+    if array.size > room.size:
+        raise InputError(f"the model gave more than {MOST_ROWS} boxes; export it with a lower limit")
+    room.reshape(-1)[: array.size] = array.reshape(-1)
+    return room
 
 
 def decode_ssd(
@@ -58,14 +90,9 @@ def decode_ssd(
     places = ssd_places([output.shape for output in outputs])
     if places is None:
         raise misfit("ssd", [output.shape for output in outputs])
-    count, classes, scores, boxes = (outputs[place].reshape(-1) for place in places)
-    # Classes are whole numbers. If the scores are too, go by the exporter: TensorFlow 1 puts the boxes
-    # first and the classes before the scores, and TensorFlow 2 does neither.
-    if not _whole(classes) or (places[3] != 0 and _whole(scores)):
-        classes, scores = scores, classes
-    used = int(min(count[0], len(scores))) if count[0] > 0 else 0
-    kept = _passing(scores[:used], threshold)[:limit]
-    return _detections(classes[kept], scores[kept], boxes.reshape(-1, 4)[kept])
+    limits = np.nextafter(np.array([threshold, 0, 0], np.float32), np.float32(-np.inf))
+    head = Head("ssd", (0, 0), places=tuple(places))
+    return _decoded(head, outputs, limits, outputs[places[1]].size if limit is None else limit)
 
 
 def decode_yolo(
@@ -89,15 +116,21 @@ def decode_yolo(
     found = recognise(shapes, (size[0], size[1]), hints, lambda: outputs)
     if found is None or found.kind == "ssd":
         raise misfit("yolo", shapes)
-    return decode(
-        found, outputs, threshold=threshold, overlap=overlap, limit=limit, across_classes=across_classes
+    return _decoded(found.boxes_only(), outputs, box_limits(threshold, overlap, across_classes), limit)
+
+
+def _decoded(head: Head, outputs: Sequence[np.ndarray], limits: np.ndarray, limit: int) -> Detections:
+    real = [np.asarray(output, np.float32) for output in outputs]
+    if limit <= 0 or not all(real[place].size for place in head.places):
+        return Detections(np.empty(0, np.int64), np.empty(0, np.float32), np.empty((0, 4), np.float32))
+    return _decoder(head, tuple(Stored(real[place].shape) for place in head.places), limit).detections(
+        real, limits
     )
 
 
-def check_share(value: float, what: str) -> None:
-    if not 0 <= value <= 1:
-        hint = f"; for {value:g}%, give {value / 100:g}" if 1 < value <= 100 else ""
-        raise InputError(f"{what} must be from 0 to 1, not {value:g}{hint}")
+@lru_cache(maxsize=8)
+def _decoder(head: Head, kinds: tuple[Stored, ...], limit: int) -> BoxDecoder:
+    return BoxDecoder(head, kinds, limit, lambda _, build: compile(build(), devices=HOST, threads=1))
 
 
 def misfit(family: str, shapes: Sequence[tuple[int, ...]]) -> ModelError:
@@ -106,53 +139,3 @@ def misfit(family: str, shapes: Sequence[tuple[int, ...]]) -> ModelError:
         "yolo": "a YOLO detector gives [1, 4 + classes, N] or its transpose, or [1, N, 64] and class logits",
     }
     return ModelError(f"{wanted[family]}, but this model gives {', '.join(str(list(s)) for s in shapes)}")
-
-
-def _joined(head: Head, table: np.ndarray, threshold: float) -> Detections:
-    """A row for each box."""
-    if head.kind == "selected":
-        kept = _passing(best := table[:, 4], threshold)
-        classes = np.rint(table[kept, 5])
-    else:
-        first = 4 + (head.kind == "objectness")
-        scores = table[:, first:][:, : head.classes]
-        best = scores.max(axis=1) * table[:, 4] if first == 5 else scores.max(axis=1)
-        kept = _passing(best, threshold)
-        classes = scores[kept].argmax(axis=1)
-    boxes = table[kept][:, [1, 0, 3, 2]]
-    # A lone box may start at the image's corner, so the best one's far corner is a witness too.
-    in_pixels = columns.in_pixels(table) or (boxes[:1] > 4).any()
-    if head.kind in ("centres", "objectness"):
-        centres, halves = boxes[:, :2], boxes[:, 2:] / 2
-        boxes = np.hstack([centres - halves, centres + halves])
-    return _detections(
-        classes, best[kept], boxes / np.array(head.size * 2, np.float32) if in_pixels else boxes
-    )
-
-
-def _split(bins: np.ndarray, logits: np.ndarray, size: Size, threshold: float) -> Detections:
-    """Each side's distance from a cell's centre is the mean of a softmax over its bins."""
-    best = (1 + np.tanh(logits.max(axis=1) / 2)) / 2  # The logistic function, without overflow.
-    kept = _passing(best, threshold)
-    sides = bins[kept].reshape(-1, 4, BINS)
-    weights = np.exp(sides - sides.max(axis=2, keepdims=True))
-    left, top, right, bottom = (weights @ np.arange(BINS) / weights.sum(axis=2)).T
-    cells = cell_centres(size, len(bins))
-    assert cells is not None
-    y, x, stride = cells[:, kept]
-    boxes = (np.stack([y - top, x - left, y + bottom, x + right]) * stride).T / (size * 2)
-    return _detections(logits[kept].argmax(axis=1), best[kept], boxes)
-
-
-def _passing(scores: np.ndarray, threshold: float) -> np.ndarray:
-    """The positions of the scores that reach the threshold, best first."""
-    passed = np.flatnonzero(scores >= threshold)
-    return passed[np.argsort(-scores[passed], kind="stable")]
-
-
-def _whole(values: np.ndarray) -> bool:
-    return bool((values == np.rint(values)).all())
-
-
-def _detections(classes: np.ndarray, scores: np.ndarray, boxes: np.ndarray) -> Detections:
-    return Detections(classes.astype(np.int64), scores.astype(np.float32), boxes.astype(np.float32))

@@ -9,22 +9,43 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from atoll.errors import ModelError
-from atoll.formats.tflite import metadata
 from atoll.graph import Graph, Model, Node, Tensor
 
 if TYPE_CHECKING:
     from atoll.compiler.ports import Port
+    from atoll.formats.tflite.metadata import TensorMetadata
 
 # These change only the shape or the type of a tensor.
 PASSIVE = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "QUANTIZE", "DEQUANTIZE", "CAST"})
 
 
+def trained_shape(model: Model) -> tuple[int, ...] | None:
+    """That of a model's one image, if its height and width are open and Ultralytics' exporter names them."""
+    from atoll.formats.tflite import metadata
+
+    pattern = model.inputs[0].signature if len(model.inputs) == 1 else None
+    if not pattern or pattern[1:] not in ((3, -1, -1), (1, -1, -1), (-1, -1, 3)):
+        return None
+    try:
+        size = metadata.read(model).ultralytics.get("imgsz")
+    except ModelError:
+        return None
+    match size:
+        case [int(height), int(width)] if min(height, width) > 1:
+            return (1, height, width, 3) if pattern[3] == 3 else (1, pattern[1], height, width)
+    return None
+
+
 class ModelDescription:
     """`graph` is the whole model, and the ports are those of the net that was compiled from it."""
+
+    specialised: Graph | None = None  # Stands in where the file's own nodes show too little.
 
     def __init__(
         self, graph: Model, inputs: Sequence[Port], outputs: Sequence[Port], signature: str | None = None
     ) -> None:
+        from atoll.formats.tflite import metadata  # A warm start reads no model.
+
         self.inputs, self.outputs = inputs, outputs
         # A package does not say which signature it was saved with, but its inputs show it.
         graphs: dict[str | None, Graph] = {None: graph}
@@ -34,6 +55,7 @@ class ModelDescription:
         self.signature = signature or next(fitting, None)
         self.graph = graphs[self.signature]  # The subgraph that runs.
         self.metadata = metadata.Metadata([], [])
+        self._blank = metadata.TensorMetadata()
         self.fault: ModelError | None = None  # Why the metadata is blank, if it is damaged.
         if self.graph is graph:
             try:
@@ -42,8 +64,8 @@ class ModelDescription:
                 self.fault = error
 
     @property
-    def input_metadata(self) -> metadata.TensorMetadata:
-        return next(iter(self.metadata.inputs), metadata.TensorMetadata())
+    def input_metadata(self) -> TensorMetadata:
+        return next(iter(self.metadata.inputs), self._blank)
 
     @property
     def label_file(self) -> bytes | None:
@@ -56,11 +78,21 @@ class ModelDescription:
 
     @cached_property
     def producers(self) -> dict[Tensor, Node]:
-        return self.graph.producers()
+        return self.structure.producers()
+
+    @property
+    def structure(self) -> Graph:
+        return self.specialised or self.graph
 
     def output(self, place: int) -> Tensor | None:
+        return self.specialised.outputs[place] if self.specialised else self._stored_output(place)
+
+    def _stored_output(self, place: int) -> Tensor | None:
         index = self.outputs[place].index
-        return next((tensor for tensor in self.graph.tensors() if tensor.index == index), None)
+        name = self.outputs[place].name
+        return next(
+            (t for t in self.graph.tensors() if (t.name == name if index is None else t.index == index)), None
+        )
 
     def last_node(self, place: int) -> Node | None:
         """The node that computes an output, past those that only change its shape or type."""
@@ -82,4 +114,4 @@ class ModelDescription:
     @property
     def _gives_own_outputs(self) -> bool:
         """The metadata does not describe inner tensors."""
-        return any(self.output(place) in self.graph.outputs for place in range(len(self.outputs)))
+        return any(self._stored_output(place) in self.graph.outputs for place in range(len(self.outputs)))

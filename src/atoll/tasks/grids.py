@@ -1,7 +1,8 @@
-"""The grids of cells over an image, from each of which a YOLO proposes boxes."""
+"""The grids of cells over an image, from each of which a detector proposes boxes."""
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -31,3 +32,25 @@ def anchors_per_cell(size: Size, rows: int) -> int:
     """One, or three as in YOLOv5, or 0 if a table of so many rows covers no usual grids."""
     fitting = (each for each in (1, 3) if rows % each == 0 and cell_centres(size, rows // each) is not None)
     return next(fitting, 0)
+
+
+@lru_cache(maxsize=16)
+def ssd_anchors(size: Size, count: int) -> np.ndarray | None:
+    """[4, count]: x, y, width and height as shares, for the six layers of TensorFlow's mobile SSDs.
+
+    None if those would not have so many.
+    """
+    grids = [(-(-size[0] // stride), -(-size[1] // stride)) for stride in (16, 32, 64, 128, 256, 512)]
+    if count != sum(rows * columns * (6 if layer else 3) for layer, (rows, columns) in enumerate(grids)):
+        return None
+    scales, layers = [*(0.2 + 0.15 * layer for layer in range(6)), 1.0], []
+    for layer, (rows, columns) in enumerate(grids):
+        scale = scales[layer]
+        shapes = [(scale, 1.0) if layer else (0.1, 1.0), (scale, 2.0), (scale, 0.5)]
+        shapes += [(scale, 3.0), (scale, 1 / 3), (math.sqrt(scale * scales[layer + 1]), 1.0)] * (layer > 0)
+        sizes = [(side * math.sqrt(ratio), side / math.sqrt(ratio)) for side, ratio in shapes]
+        centres = [((x + 0.5) / columns, (y + 0.5) / rows) for y in range(rows) for x in range(columns)]
+        layers += [(*centre, *each) for centre in centres for each in sizes]
+    anchors = np.array(layers).T
+    anchors[2:] *= min(size) / np.array([[size[1]], [size[0]]])
+    return anchors

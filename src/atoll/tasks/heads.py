@@ -12,10 +12,12 @@ import numpy as np
 from atoll.errors import InputError, ModelError
 from atoll.tasks import columns
 from atoll.tasks.description import ModelDescription
-from atoll.tasks.grids import Size, anchors_per_cell
+from atoll.tasks.grids import Size, anchors_per_cell, ssd_anchors
+from atoll.tasks.model import TaskModel
+from atoll.tasks.pixels import PLAIN, UNIT, ImageLayout, Scaling, own_sizes
 
 Shape = tuple[int, ...]
-RunImage = Callable[[np.ndarray], Sequence[np.ndarray]]
+RunModel = Callable[..., Sequence[np.ndarray]]
 
 BINS = 16  # Of each side's distance, in a YOLO head that leaves its boxes undecoded.
 # What a row holds, in each kind of head that is one table. Keypoints or mask weights may follow.
@@ -23,11 +25,23 @@ TABLES = {
     "centres": "centre, size and class scores, as YOLOv8 and 11",
     "corners": "two corners and class scores, as YOLOv10 and 26 without their selection",
     "objectness": "centre, size, a score for any object and class scores, as YOLOv5 and 7",
+    "offsets": "as objectness, but with boxes that are still relative to their cells, as YOLOX",
     "selected": "two corners, a score and a class, as end-to-end exports",
 }
+# The other kinds of head, which their outputs' shapes tell apart.
+SEVERAL = {
+    "ssd": "a count, classes, scores and boxes, as TensorFlow's post-processing gives them",
+    "anchored": "an SSD's box codes and class scores",
+    "split": "binned distances and class logits, as a YOLO that is cut for the Coral",
+    "paired": "corners and class scores, as YOLO-NAS",
+    "flat": "a row of image, corners, score and class for each object, as YOLO-NAS with its suppression",
+    "queries": "centres and sizes, and class logits, as RF-DETR",
+    "listed": "corners, scores and classes, as D-FINE",
+}
+MOST_ROWS = 1024  # Of queries, or in an output whose length depends on the data.
 _COCO_KEYPOINT_COLUMNS = 17 * 3
 _SELECTED_ROWS = 300  # Ultralytics' default.
-_SELECTORS = ("TOPK_V2", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
+_SELECTORS = ("TOPK_V2", "SUPPRESS", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 _SSD_OPERATOR = "TFLite_Detection_PostProcess"
 
 
@@ -36,12 +50,37 @@ class UnknownHeadError(ModelError):
 
 
 class Head(NamedTuple):
-    kind: str  # "ssd", "split", or one of `TABLES`.
+    kind: str  # One of `TABLES` or of `SEVERAL`.
     size: Size
     classes: int | None = None
-    places: tuple[int, ...] = ()  # The outputs that are read: the table, or the distances and the logits.
+    places: tuple[int, ...] = ()  # The outputs that are read, in the order that `decoding` takes them.
     transposed: bool = False  # The table has a column for each box.
-    unit_pixels: bool = False  # Every model with such a head was trained on pixels from 0 to 1.
+    scaling: Scaling | None = None  # Of pixels, if every model with such a head was trained on the same.
+    logits: bool = False  # The scores have yet to go through the logistic function.
+    keypoints: tuple[int, int] = (0, 0)  # How many end each row, and the numbers in each.
+    masks: int = 0  # How many weights end each row. The last place then holds their prototypes,
+    masks_last: bool = False  # perhaps with their channels last.
+    shapes: tuple[Shape, ...] = ()  # Room for each place, if its shape depends on the data.
+
+    @property
+    def suppresses(self) -> bool:
+        """Whether repeated boxes are still to be dropped."""
+        return self.kind not in ("ssd", "selected", "flat", "listed", "queries")
+
+    @property
+    def fit(self) -> str:
+        """How frames were fitted to its image in training."""
+        if self.kind in ("ssd", "anchored", "listed", "queries"):
+            return "stretch"
+        return "corner" if self.kind == "offsets" else "letterbox"
+
+    @property
+    def colours(self) -> str:
+        return "bgr" if self.kind == "offsets" else "rgb"
+
+    def boxes_only(self) -> Head:
+        unread = (2 if self.kind == "split" else 1) if self.masks else 0
+        return self._replace(places=self.places[: len(self.places) - unread], keypoints=(0, 0), masks=0)
 
 
 class HeadHints(NamedTuple):
@@ -53,17 +92,48 @@ class HeadHints(NamedTuple):
     usual: bool = False  # A table holds centres and sizes, unless the model shows otherwise.
 
 
-def model_head(model: ModelDescription, run: RunImage, size: Size, hints: HeadHints) -> Head | None:
+def find_head(
+    model: TaskModel, layout: ImageLayout, hints: HeadHints, run: RunModel | None = None
+) -> Head | None:
     """A model's head, or None if it is no detector. The model may be run once, on a blank image."""
+    (image, *others), ports = model.net.inputs, model.net.outputs
 
     @cache
     def blank_outputs() -> list[np.ndarray]:
-        stored = run(model.inputs[0].quantize(np.full(model.inputs[0].shape, 0.5)))
-        return [port.dequantize(array) for port, array in zip(model.outputs, stored, strict=True)]
+        stored = (run or model.net.run)(image.quantize(np.full(image.shape, 0.5)), *own_sizes(others, layout))
+        if run is None:
+            model.net.reset()
+        return [port.dequantize(array) for port, array in zip(ports, stored, strict=True)]
 
-    dynamic = any(port.dynamic for port in model.outputs)
-    shapes = [each.shape for each in blank_outputs()] if dynamic else [port.shape for port in model.outputs]
-    return recognise(shapes, size, hints, blank_outputs, model)
+    def look() -> Head | None:
+        if not any(port.dynamic for port in ports):
+            return recognise(
+                [port.shape for port in ports], layout.size, hints, blank_outputs, model.description
+            )
+        shapes = [each.shape for each in blank_outputs()]
+        head = recognise(shapes, layout.size, hints, blank_outputs, model.description)
+        if head is None or head.suppresses or head.masks:
+            return head and head._replace(shapes=tuple(shapes[place] for place in head.places))
+        return head._replace(
+            shapes=tuple(_with_room(head, shapes[place], n) for n, place in enumerate(head.places))
+        )
+
+    told = model.remember(["head", hints], look)
+    if told is None:
+        return None
+    head = Head(*map(_frozen, told))  # type: ignore[arg-type]
+    return head._replace(scaling=head.scaling and Scaling(*head.scaling))
+
+
+def _with_room(head: Head, shape: Shape, position: int) -> Shape:
+    """The shape of an output that has a row for each object, with as many rows as may come."""
+    if head.kind == "flat":
+        return MOST_ROWS, shape[1]
+    return shape if (head.kind, position) == ("ssd", 0) else (1, MOST_ROWS, *shape[2:])
+
+
+def _frozen(value: object) -> object:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def recognise(
@@ -76,28 +146,78 @@ def recognise(
     """`sample` gives the real outputs for some image, and is called only if all else leaves a doubt."""
     if hints.kind not in (None, *TABLES):
         raise InputError(f"a head is one of {', '.join(TABLES)}, not {hints.kind!r}")
-    if ssd_places(shapes):
-        return Head("ssd", size, ssd_classes(model) if model else None)
+    if places := ssd_places(shapes):
+        return Head("ssd", size, ssd_classes(model) if model else None, tuple(places))
+    if model and (head := _beside_boxes(shapes, size, hints, sample, model)):
+        return head
     export = model.export if model else {}
     tables = [place for place, shape in enumerate(shapes) if len(shape) == 3 and shape[0] == 1 and all(shape)]
     others = [shape for place, shape in enumerate(shapes) if place not in tables]
     masks = _mask_count(others[0], size) if len(others) == 1 else 0
     if not tables or (others and not masks):
         return None
+
+    def masked(head: Head | None) -> Head | None:
+        if not (head and masks) or (head.kind == "split" and len(head.places) < 3):
+            return head
+        last = others[0][3] == masks and _mask_count((1, *others[0][1:3], 1), size) == 1
+        return head._replace(places=(*head.places, shapes.index(others[0])), masks=masks, masks_last=last)
+
     names = export.get("names")
     classes = hints.classes or (len(names) if isinstance(names, Sized) else None)
     if len(tables) > 1:
-        return _split(shapes, tables, size, classes, masks, sample)
+        return masked(_split(shapes, tables, size, classes, masks, sample))
     [place] = tables
     shape = shapes[place]
     dense = any(anchors_per_cell(size, count) for count in shape[1:]) and min(shape[1:]) > 4
-    selects = bool(model and any(node.operator in _SELECTORS for node in model.graph.nodes))
+    selects = bool(model and any(node.operator in _SELECTORS for node in model.structure.nodes))
     expected = hints.expected or hints.kind or hints.classes or export or (selects and shape[2] == 6 + masks)
     selected = shape[1] == _SELECTED_ROWS and shape[2] - 6 in (masks, _COCO_KEYPOINT_COLUMNS)
     if not (dense or selected or expected) or max(shape) <= 4:
         return None
     with np.errstate(all="ignore"):  # A sample may hold infinities.
-        return _Table(shape, place, size, hints, sample, model).head(classes, masks, selects)
+        return masked(_Table(shape, place, size, hints, sample, model).head(classes, masks, selects))
+
+
+def _beside_boxes(
+    shapes: Sequence[Shape],
+    size: Size,
+    hints: HeadHints,
+    sample: Callable[[], Sequence[np.ndarray]],
+    model: ModelDescription,
+) -> Head | None:
+    """The heads that have an output of boxes alone, and the one that is a list of rows."""
+    if len(shapes) == 1 and shapes[0][1:] == (7,) and (model.outputs[0].dynamic or hints.expected):
+        return Head("flat", size, hints.classes, (0,))
+    boxed = [place for place, shape in enumerate(shapes) if len(shape) == 3 and shape[::2] == (1, 4)]
+    if not boxed or len(shapes) not in (2, 3):
+        return None
+    boxes, count = boxed[0], shapes[boxed[0]][1]
+    if len(boxed) == 2:  # There are four classes, and only their scores may be negative or end in a scorer.
+        boxes = max(boxed, key=lambda place: sample()[place].mean())
+    rest = sorted(set(range(len(shapes))) - {boxes}, key=lambda place: model.outputs[place].dtype.kind != "f")
+    if [shapes[place] for place in rest] == [(1, count)] * 2:
+        listed = [model.outputs[place].dtype.kind for place in rest] == ["f", "i"]
+        return Head("listed", size, hints.classes, (boxes, *rest), scaling=UNIT) if listed else None
+    if len(rest) != 1 or shapes[rest[0]][:-1] != (1, count):
+        return None
+    classes, last = shapes[rest[0]][2], model.last_node(rest[0])
+    logits = not (last and last.operator in ("LOGISTIC", "SOFTMAX")) and bool(sample()[rest[0]].min() < 0)
+    head = Head("paired", size, classes, (boxes, rest[0]), logits=logits)
+    if classes > 1 and ssd_anchors(size, count) is not None:
+        return head._replace(kind="anchored", classes=classes - 1)
+    if anchors_per_cell(size, count) == 1:
+        return head if sample()[boxes].max() > 4 else None
+    values, scores = sample()[boxes], sample()[rest[0]]
+    # The first DETRs take a softmax whose last class is "nothing", and that one wins on a blank image.
+    queried = (
+        count <= MOST_ROWS
+        and logits
+        and values.min() > -0.5
+        and values.max() < 1.5
+        and scores[..., -1].mean() < 0
+    )
+    return head._replace(kind="queries") if queried else None
 
 
 def ssd_places(shapes: Sequence[Shape]) -> list[int] | None:
@@ -145,9 +265,8 @@ def _split(
     bins = binned[0] if len(binned) == 1 else max(binned, key=lambda place: sample()[place].mean())
     rest = sorted((place for place in places if place != bins), key=widths.__getitem__)
     if weights := [place for place in rest if widths[place] == masks]:
-        rest.remove(
-            weights[0] if len(weights) == 1 else max(weights, key=lambda place: sample()[place].mean())
-        )
+        weights = weights if len(weights) == 1 else [max(weights, key=lambda place: sample()[place].mean())]
+        rest.remove(weights[0])
     if classes:
         rest = [place for place in rest if widths[place] == classes][:1]
     elif len(rest) == 2 and widths[rest[0]] == 1 and widths[rest[1]] != _COCO_KEYPOINT_COLUMNS:
@@ -158,7 +277,7 @@ def _split(
             f"cannot tell which of the outputs {given} holds classes, and not keypoints or mask weights; "
             "say how many classes the model has with --classes (in Python, classes=)"
         )
-    return Head("split", size, widths[rest[0]], (bins, rest[0]), unit_pixels=True)
+    return Head("split", size, widths[rest[0]], (bins, rest[0], *weights), scaling=UNIT)
 
 
 class _Table:
@@ -190,7 +309,8 @@ class _Table:
         if kind == "selected" or (kind is None and self._is_selected(masks, selects)):
             if self._shape[2] < 6:
                 raise self._unread("too few columns for a box, a score and a class")
-            return Head("selected", self._size, classes, (self._place,), unit_pixels=True)
+            points = self._keypoints(self._shape[2] - 6 - masks)
+            return Head("selected", self._size, classes, (self._place,), scaling=UNIT, keypoints=points)
         makers: columns.Makers = [None] * self._width
         if self._model and (tensor := self._model.output(self._place)):
             makers = columns.makers(self._model, tensor, self._width)
@@ -200,10 +320,14 @@ class _Table:
         if kind is None and scores > 1 and (self._anchors == 3 or (lone and not self._hints.classes)):
             kind = "objectness"
         form = columns.box_form_by_nodes(self._model, makers) if self._model else None
-        if not self._hints.kind and (kind is None or form == "undecoded"):
+        if not self._hints.kind and kind and form == "undecoded" and self._anchors == 1:
+            kind = "offsets"
+        elif not self._hints.kind and (kind is None or form == "undecoded"):
             kind = self._box_form(form, bool(kind))
         assert kind is not None
-        first = 4 + (kind == "objectness")
+        if kind == "offsets" and self._anchors != 1:
+            raise self._doubt("its rows are not one for each cell of the usual grids")
+        first = 4 + (kind in ("objectness", "offsets"))
         room = scores + 4 - first
         classes = classes or self._class_count(runs, first, room)
         if not 0 < classes <= room:
@@ -211,8 +335,9 @@ class _Table:
         if self._anchors == 1 and kind == "centres" and room == classes + 1 and not self._hints.classes:
             raise self._unread("one more column, as rotated boxes do")
         # YOLOX, which takes 0 to 255, is the one with a score for any object but no anchors.
-        unit_pixels = kind != "objectness" or self._anchors == 3
-        return Head(kind, self._size, classes, (self._place,), self._transposed, unit_pixels)
+        scaling = PLAIN if kind == "offsets" else UNIT if first == 4 or self._anchors == 3 else None
+        points = self._keypoints(self._width - first - classes - masks)
+        return Head(kind, self._size, classes, (self._place,), self._transposed, scaling, keypoints=points)
 
     def _is_selected(self, masks: int, selects: bool) -> bool:
         """Whether the model has itself chosen its best boxes, each with its class."""
@@ -266,10 +391,14 @@ class _Table:
         return room
 
     def _keypoint_columns(self) -> int:
+        return math.prod(self._keypoints(None))
+
+    def _keypoints(self, spare: int | None) -> tuple[int, int]:
+        """How many the metadata names, or else COCO's, provided that they just fill the `spare` columns."""
         match self._export.get("kpt_shape"):
-            case [int(points), int(numbers)]:
-                return points * numbers
-        return 0
+            case [int(points), 2 | 3 as numbers] if points > 0 and spare in (None, points * numbers):
+                return points, numbers
+        return (17, 3) if spare == _COCO_KEYPOINT_COLUMNS else (0, 0)
 
     def _table(self) -> np.ndarray:
         if self._values is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -39,11 +40,39 @@ def image_layout(shape: tuple[int, ...]) -> ImageLayout | None:
     return layout if min(layout.size) > 1 else None
 
 
+def layout_of(inputs: Sequence[Port]) -> ImageLayout | None:
+    """That of a model's image. It may also take the size in which to give boxes, as D-FINE does."""
+    sized = len(inputs) == 2 and inputs[1].shape == (1, 2) and inputs[1].dtype.kind == "i"
+    takes_one = (len(inputs) == 1 or sized) and inputs[0].dtype.kind in "iuf"
+    return image_layout(inputs[0].shape) if takes_one else None
+
+
+def own_sizes(ports: Sequence[Port], layout: ImageLayout) -> list[np.ndarray]:
+    """For the inputs after the image, so that boxes come in its pixels."""
+    return [np.array([[layout.width, layout.height]], port.dtype) for port in ports]
+
+
 class Scaling(NamedTuple):
     """real = (pixel - mean) / std, with one value in all or one for each channel."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    @classmethod
+    def of(cls, mean: object, std: object) -> Scaling | None:
+        """From numbers or lists of them. None if neither is given."""
+        if mean is None and std is None:
+            return None
+        try:
+            parts = [
+                np.array(value, float).ravel()
+                for value in (0 if mean is None else mean, 1 if std is None else std)
+            ]
+        except (TypeError, ValueError):
+            parts = [np.array(np.nan)]
+        if not all(np.isfinite(part).all() for part in parts):
+            raise InputError(f"mean and std must be numbers or lists of them, not {mean!r} and {std!r}")
+        return cls(*(tuple(part.tolist()) for part in parts))
 
     @property
     def ends(self) -> np.ndarray:
@@ -62,7 +91,8 @@ SIGNED = Scaling((127.5,), (127.5,))
 IMAGENET = Scaling((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 
 UNKNOWN_SCALING = """\
-nothing in the model says which values it expects for pixels; say it with --mean and --std. The usual choices:
+nothing in the model says which values it expects for pixels; say it with --mean and --std \
+(in Python, mean= and std=). The usual choices:
   --mean 127.5 --std 127.5    -1 to 1, as for TensorFlow's MobileNets and SSDs
   --std 255                   0 to 1, as for YOLOs and many of Keras' models
   --std 1                     0 to 255
@@ -74,8 +104,10 @@ class Preparation(NamedTuple):
     source: str  # What says so.
 
 
-def preparation(model: ModelDescription, layout: ImageLayout, *, yolo: bool = False) -> Preparation | None:
-    """What the model says of its pixels, or None if it says nothing."""
+def preparation(
+    model: ModelDescription, layout: ImageLayout, usual: Scaling | None = None
+) -> Preparation | None:
+    """What the model says of its pixels, or None if it says nothing. `usual` is what its head implies."""
     port, told = model.inputs[0], model.input_metadata
     if port.dtype.kind != "f" and not port.scale:
         return Preparation(None, "the input's type")
@@ -87,8 +119,8 @@ def preparation(model: ModelDescription, layout: ImageLayout, *, yolo: bool = Fa
     if scaling := _undone_by_first_nodes(model, layout):
         return Preparation(_unless_stored(port, scaling), "the model's first nodes")
     # Before the range, since a common converter calibrates YOLOs on images that it scales as ImageNet's.
-    if yolo and suits(port, UNIT):
-        return Preparation(_unless_stored(port, UNIT), "the model's YOLO head")
+    if usual and suits(port, usual):
+        return Preparation(_unless_stored(port, usual), "the model's kind of head")
     # Calibration leaves the range of the real inputs in the quantization. Wider types are symmetric about 0.
     for usual in _usual(layout) if port.scale and port.dtype.itemsize == 1 else ():
         if np.allclose(
@@ -106,31 +138,14 @@ def suits(port: Port, scaling: Scaling) -> bool:
     return bool(min(high, most) - max(low, least) >= max(0.8 * (high - low), 16 * port.scale))
 
 
-class PixelTable:
-    """Turns 8-bit pixels into an input's values."""
-
-    def __init__(self, port: Port, layout: ImageLayout, scaling: Scaling | None) -> None:
-        if scaling and not (_per_channel(scaling, layout) and all(scaling.std)):
-            raise InputError(
-                f"cannot scale as {scaling}: give --mean and a non-zero --std "
-                f"one value each, or one for each of the model's {layout.channels} channels"
-            )
-        if scaling and port.dtype.kind != "f" and not port.scale:
-            raise InputError(f"the model takes plain {port.dtype} pixels, so leave out --mean and --std")
-        self._dtype, self._axis = port.dtype, -3 if layout.planar else -1
-        self._tables = None if scaling is None else np.ascontiguousarray(_levels(port, scaling).T)
-
-    def convert(self, pixels: np.ndarray) -> np.ndarray:
-        """`pixels` is uint8, with its channels where the input has them."""
-        if self._tables is None:
-            shifted = self._dtype == np.int8
-            return (
-                (pixels ^ np.uint8(128)).view(np.int8) if shifted else pixels.astype(self._dtype, copy=False)
-            )
-        if len(self._tables) == 1:
-            return self._tables[0].take(pixels)
-        planes = zip(self._tables, np.moveaxis(pixels, self._axis, 0), strict=True)
-        return np.stack([table.take(plane) for table, plane in planes], axis=self._axis)
+def check_scaling(port: Port, layout: ImageLayout, scaling: Scaling | None) -> None:
+    if scaling and not (_per_channel(scaling, layout) and all(scaling.std)):
+        raise InputError(
+            f"cannot scale as {scaling}: give --mean and a non-zero --std "
+            f"one value each, or one for each of the model's {layout.channels} channels"
+        )
+    if scaling and port.dtype.kind != "f" and not port.scale:
+        raise InputError(f"the model takes plain {port.dtype} pixels, so leave out --mean and --std")
 
 
 def _usual(layout: ImageLayout) -> list[Scaling]:
@@ -162,7 +177,7 @@ def _unless_stored(port: Port, scaling: Scaling) -> Scaling | None:
 
 def _undone_by_first_nodes(model: ModelDescription, layout: ImageLayout) -> Scaling | None:
     """The usual scaling that the model's own arithmetic turns into another, as 0 to 255 into -1 to 1."""
-    consumers, tensor = model.graph.consumers(), model.graph.inputs[0]
+    consumers, tensor = model.structure.consumers(), model.structure.inputs[0]
     gain, shift, usual = np.ones(1), np.zeros(1), _usual(layout)
     while len(consumers[tensor]) == 1:
         [node] = consumers[tensor]

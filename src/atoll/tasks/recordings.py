@@ -8,10 +8,10 @@ from typing import BinaryIO
 
 import av
 import numpy as np
-import soxr
 from av.container import InputContainer
 
 from atoll.errors import InputError
+from atoll.tasks import waveforms
 from atoll.tasks.parts import FilePart, next_part, starts_part
 
 # Named, because FFmpeg's playlists open other files and addresses.
@@ -61,9 +61,8 @@ class SoundFile:
             for frame in self._frames():
                 if frame.sample_rate != source_rate:
                     yield resampled(last=True)
-                    source_rate, resampler = frame.sample_rate, None
-                    if source_rate != self._rate:
-                        resampler = soxr.ResampleStream(source_rate, self._rate, 1, dtype="float32")
+                    source_rate = frame.sample_rate
+                    resampler = waveforms.resampler(source_rate, self._rate)
                 held.append(_mono(frame))
                 self._seconds += frame.samples / source_rate
                 if (count := count + frame.samples) >= min(_BLOCK, source_rate):
@@ -184,11 +183,7 @@ def _promised_seconds(container: InputContainer) -> float:
 
 def _mono(frame: av.AudioFrame) -> np.ndarray:
     stored, channels = frame.to_ndarray(), frame.layout.nb_channels
-    samples = (stored.T if frame.format.is_planar else stored.reshape(-1, channels)).astype(np.float32)
-    full = 1 if stored.dtype.kind == "f" else 1 << (8 * stored.itemsize - 1)
-    if stored.dtype.kind == "u":
-        samples -= full
-    mono = samples @ np.full(channels, 1 / (channels * full), np.float32)
+    mono = waveforms.mono(stored.T if frame.format.is_planar else stored.reshape(-1, channels))
     if stored.dtype.kind == "f" and not np.isfinite(mono).all():
         raise _StopError("some of its samples are infinite or NaN")
     return mono

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal, overload
+from typing import IO, BinaryIO, Literal, overload
 
 from atoll.cli.terminal import complain, explain, note, plural
 from atoll.errors import InputError
@@ -15,12 +17,42 @@ from atoll.errors import InputError
 DRAWN = ".drawn"  # Marks atoll's own drawings, so that a second run over a folder leaves them out.
 
 
-def find(paths: Sequence[Path], suffixes: Collection[str]) -> tuple[list[Path], int]:
+@dataclass(frozen=True)
+class Address:
+    """An input that is no file: a URL, a camera's device, or `-` for standard input."""
+
+    text: str
+
+    @property
+    def is_pipe(self) -> bool:
+        return self.text == "-"
+
+    def __str__(self) -> str:
+        from atoll.tasks.videos import redacted
+
+        return redacted(self.text)
+
+
+Input = Path | Address
+
+
+def parsed(text: str) -> Input:
+    streamed = text == "-" or re.match(r"[A-Za-z]\w+://|/dev/(video\d|v4l/)", text)
+    return Address(text) if streamed else Path(text)
+
+
+def opened(source: Input) -> BinaryIO:
+    return open(
+        source if isinstance(source, Path) else sys.stdin.fileno(), "rb", closefd=isinstance(source, Path)
+    )
+
+
+def find(paths: Sequence[Input], suffixes: Collection[str]) -> tuple[list[Input], int]:
     """Each named file, and those with one of `suffixes` under each folder; and how many folders failed."""
-    found: list[Path] = []
+    found: list[Input] = []
     failures: list[OSError] = []
     for path in paths:
-        if not path.is_dir():
+        if isinstance(path, Address) or not path.is_dir():
             found.append(path)
             continue
         files = []
@@ -40,11 +72,11 @@ def find(paths: Sequence[Path], suffixes: Collection[str]) -> tuple[list[Path], 
     return found, len(failures)
 
 
-def protect(inputs: Iterable[Path | None], outputs: Iterable[Path | None]) -> None:
+def protect(inputs: Iterable[Input | None], outputs: Iterable[Path | None]) -> None:
     """Refuse to write over an input, by whatever link or spelling it is reached."""
     existing = {_identity(path): path for path in outputs if path and path.exists()}
     for path in inputs if existing else ():
-        if path and path.exists() and _identity(path) in existing:
+        if isinstance(path, Path) and path.exists() and _identity(path) in existing:
             raise InputError(f"{existing[_identity(path)]} is also an input; write to another file")
 
 

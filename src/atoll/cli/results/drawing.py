@@ -1,113 +1,97 @@
-"""Boxes, masks, keypoints and class names, drawn on a copy of the picture."""
+"""Where drawings go: image files, and videos."""
 
 from __future__ import annotations
 
-import colorsys
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
-from PIL import ExifTags, Image, ImageDraw, ImageFont
+from PIL import ExifTags, Image
 
-from atoll.cli.inputs import images
-from atoll.cli.inputs.files import DRAWN, replacing
-from atoll.cli.results.tasks import Objects, Reading, Task
+from atoll.cli.inputs import media
+from atoll.cli.inputs.files import DRAWN, Address, Input, replacing
+from atoll.cli.results.reports import Report
 from atoll.cli.results.writers import RunResult, Writer
-from atoll.cli.terminal import printable
 from atoll.errors import InputError
+from atoll.tasks.drawing import draw
+from atoll.tasks.findings import Finding
+
+if TYPE_CHECKING:
+    from atoll.cli.results.films import Film
 
 _FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG", ".bmp": "BMP", ".webp": "WEBP"}
+_FILMS = {".mp4": "mp4", ".mkv": "matroska", ".mov": "mov"}
 
 
 class Drawings(Writer):
-    """Writes to one image file, or into a folder that mirrors the inputs' folders."""
+    """Writes to one file, or into a folder that mirrors the inputs' folders."""
 
-    def __init__(self, task: Task, destination: Path, files: Sequence[Path]) -> None:
-        self._task = task
-        pictures = [file for file in files if file.suffix.lower() in images.SUFFIXES]
-        if type(task) is Task or not pictures:
+    def __init__(self, report: Report, destination: Path, inputs: Sequence[Input], stack: ExitStack) -> None:
+        self._open = stack.enter_context(ExitStack())
+        self._film: tuple[Input, Film] | None = None
+        drawn = [
+            each
+            for each in inputs
+            if isinstance(each, Address) or each.suffix.lower() in media.IMAGES | media.VIDEOS
+        ]
+        if report.reader is None or not report.takes_frames or not drawn:
             raise InputError(
-                "--draw needs image files, and a model that gives classes, boxes, masks or poses"
+                "--draw needs images or videos, and a model that gives classes, boxes, masks or poses"
             )
-        if destination.suffix.lower() in images.SUFFIXES and not destination.is_dir():
-            if len(pictures) > 1:
-                raise InputError(f"{len(pictures)} images cannot be drawn into one; give --draw a folder")
-            if destination.suffix.lower() not in _FORMATS:
-                raise InputError(f"--draw writes {', '.join(_FORMATS)}, not {destination.suffix}")
+        if destination.suffix.lower() in media.IMAGES | media.VIDEOS and not destination.is_dir():
+            if len(drawn) > 1:
+                raise InputError(f"{len(drawn)} inputs cannot be drawn into one file; give --draw a folder")
+            if destination.suffix.lower() not in (kinds := _FILMS if media.is_video(drawn[0]) else _FORMATS):
+                raise InputError(f"--draw writes {drawn[0]} as {', '.join(kinds)}, not {destination.suffix}")
             if destination.is_file() and destination.stat().st_size and not _is_drawing(destination):
                 raise InputError(
                     f"{destination} exists and is not one of atoll's drawings; choose another name"
                 )
-            self.paths = {pictures[0]: destination}
+            self.paths = {drawn[0]: destination}
             return
-        root = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in pictures])
-        self.paths = {}
-        for file in pictures:
-            same = file.suffix.lower() in _FORMATS
-            name = f"{file.stem}{DRAWN}{file.suffix}" if same else f"{file.name}{DRAWN}.png"
+        files = [each for each in drawn if isinstance(each, Path)]
+        root = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files] or ["."])
+        self.paths = dict.fromkeys(drawn, destination / f"stream{DRAWN}.mp4")
+        for file in files:
+            kinds, other = (_FILMS, ".mp4") if media.is_video(file) else (_FORMATS, ".png")
+            name = (
+                f"{file.stem}{DRAWN}{file.suffix}"
+                if file.suffix.lower() in kinds
+                else f"{file.name}{DRAWN}{other}"
+            )
             self.paths[file] = (destination / os.path.relpath(file, root)).with_name(name)
 
     def write(self, result: RunResult) -> None:
-        if result.sample.picture is not None and (path := self.paths.get(result.path)):
-            drawing = draw(result.sample.picture, result.reading, self._task)
-            tags = Image.Exif()
-            tags[ExifTags.Base.Software] = "atoll"
-            with replacing(path, "wb") as file:
-                drawing.save(file, _FORMATS[path.suffix.lower()], exif=tags, quality=90, compress_level=1)
+        if result.sample.frame is None or not (path := self.paths.get(result.source)):
+            return
+        drawing = draw([each for each in result.findings if isinstance(each, Finding)], result.sample.frame)
+        if path.suffix.lower() in _FILMS:
+            return self._film_for(result.source, path).add(drawing, result.sample.place["start"])
+        tags = Image.Exif()
+        tags[ExifTags.Base.Software] = "atoll"
+        with replacing(path, "wb") as file:
+            drawing.save(file, _FORMATS[path.suffix.lower()], exif=tags, quality=90, compress_level=1)
+
+    def _film_for(self, source: Input, path: Path) -> Film:
+        from atoll.cli.results.films import Film
+
+        if self._film is None or self._film[0] is not source:
+            self._open.close()
+            film = Film(self._open.enter_context(replacing(path, "wb")), _FILMS[path.suffix.lower()])
+            self._open.callback(film.close)
+            self._film = source, film
+        return self._film[1]
 
 
 def _is_drawing(path: Path) -> bool:
     try:
+        if path.suffix.lower() in _FILMS:
+            from atoll.cli.results.films import is_ours
+
+            return is_ours(path)
         with Image.open(path, formats=list(_FORMATS.values())) as image:
             return image.getexif().get(ExifTags.Base.Software) == "atoll"
     except Exception:  # Whatever else it is, it is the user's.
         return False
-
-
-def draw(picture: Image.Image, reading: Reading, task: Task) -> Image.Image:
-    canvas = picture.copy()
-    canvas.info.clear()  # A colour profile or transparent colour of the original no longer applies.
-    if reading.mask is not None:
-        _tint(canvas, reading.mask)
-    pen = ImageDraw.Draw(canvas)
-    unit = max(1, round(max(canvas.size) / 300))
-    font = ImageFont.load_default(max(10, 7 * unit))
-
-    def caption(x: float, y: float, text: str, colour: tuple[int, ...]) -> float:
-        """Write on a patch of colour that stays inside the picture, and give the patch's lower edge."""
-        text = printable(text).strip()[:60]
-        _, _, width, height = pen.textbbox((unit, unit), text, font)
-        x = max(0, min(x, canvas.width - width - unit))
-        pen.rectangle((x, y, x + width + unit, y + height + unit), colour)
-        pen.text((x + unit, y + unit), text, "black", font)
-        return y + height + unit
-
-    legend = 0.0
-    for found in reading.findings[:: -1 if isinstance(task, Objects) else 1]:  # The best box ends on top.
-        colour = _colour(found["index"])
-        if "xmin" in found:
-            (left, right), (top, bottom) = map(
-                sorted, [(found["xmin"], found["xmax"]), (found["ymin"], found["ymax"])]
-            )
-            pen.rectangle((left, top, right, bottom), outline=colour, width=unit)
-            caption(left, top, f"{found['label']} {found['score']:.2f}", colour)
-        elif "x" in found:
-            x, y, radius = found["x"], found["y"], 2 * unit
-            pen.ellipse((x - radius, y - radius, x + radius, y + radius), colour, "black")
-        elif reading.mask is None or found["index"]:
-            legend = caption(0, legend, task.line(found), colour)
-    return canvas
-
-
-def _tint(canvas: Image.Image, mask: np.ndarray) -> None:
-    """Lay each class's colour over its pixels, and leave class 0, the background, as it is."""
-    present, places = np.unique(mask, return_inverse=True)
-    palette = np.array([(*_colour(index), 140 * (index != 0)) for index in present.tolist()], np.uint8)
-    layer = Image.fromarray(palette[places.reshape(mask.shape)]).resize(canvas.size, Image.Resampling.NEAREST)
-    canvas.paste(layer, mask=layer)
-
-
-def _colour(index: int) -> tuple[int, ...]:
-    """Steps of the golden ratio keep the hues of nearby classes far apart."""
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.7, 1))

@@ -9,15 +9,16 @@ import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
+from atoll.cli.inputs.files import Input
 from atoll.cli.inputs.sample import Sample
-from atoll.cli.results.tasks import Finding, Reading, Task
+from atoll.cli.results.reports import RawOutput, Report, Shown
 from atoll.cli.terminal import duration, printable, say
 from atoll.errors import InputError
 
@@ -25,10 +26,10 @@ _PLACES = ("start", "end", "row")
 
 
 class RunResult(NamedTuple):
-    path: Path
+    source: Input
     sample: Sample
     outputs: list[np.ndarray]
-    reading: Reading
+    findings: Sequence[Shown]
     seconds: float
 
 
@@ -41,37 +42,37 @@ class Writer:
 
 
 class Text(Writer):
-    def __init__(self, task: Task, *, name_files: bool) -> None:
-        self._task, self._name_files = task, name_files
+    def __init__(self, report: Report, *, name_files: bool) -> None:
+        self._report, self._name_files = report, name_files
 
     def write(self, result: RunResult) -> None:
         place = result.sample.place
-        heading = [str(result.path)] * self._name_files
+        heading = [str(result.source)] * self._name_files
         if place:
             heading.append(
                 ("row {row}" if "row" in place else "{start:.3f} to {end:.3f} s").format_map(place)
             )
         if heading:
             say(f"{', '.join(heading)} ({duration(result.seconds)})")
-        for line in map(self._task.line, result.reading.findings):
+        for line in map(self._report.line, result.findings):
             say("  " * bool(heading) + line)
-        if not result.reading.findings:
-            say("  " * bool(heading) + f"no {self._task.key} above the threshold")
+        if not result.findings:
+            say("  " * bool(heading) + f"no {self._report.key} above the threshold")
 
 
 class JsonLines(Writer):
     """One object for each run."""
 
-    def __init__(self, task: Task, file: IO[str]) -> None:
-        self._task, self._file = task, file
+    def __init__(self, report: Report, file: IO[str]) -> None:
+        self._report, self._file = report, file
 
     def write(self, result: RunResult) -> None:
         record = {
-            "file": str(result.path),
+            "file": str(result.source),
             **result.sample.place,
             "milliseconds": round(result.seconds * 1e3, 4),
-            self._task.key: [
-                {key: _plain(value) for key, value in f.items()} for f in result.reading.findings
+            self._report.key: [
+                {key: _plain(value) for key, value in self._report.fields(f).items()} for f in result.findings
             ],
         }
         self._file.write(json.dumps(record) + "\n")
@@ -80,30 +81,33 @@ class JsonLines(Writer):
 class Csv(Writer):
     """One row for each finding, and one with empty cells for a run that found nothing."""
 
-    def __init__(self, task: Task, file: IO[str]) -> None:
-        self._task, self._rows = task, csv.writer(file, lineterminator="\n")
-        self._rows.writerow(["file", *_PLACES, *task.columns])
+    def __init__(self, report: Report, file: IO[str]) -> None:
+        self._report, self._rows = report, csv.writer(file, lineterminator="\n")
+        self._rows.writerow(["file", *_PLACES, *report.columns])
 
     def write(self, result: RunResult) -> None:
-        where = [_cell(str(result.path)), *(result.sample.place.get(key) for key in _PLACES)]
-        for finding in result.reading.findings or [Finding()]:
+        where = [_cell(str(result.source)), *(result.sample.place.get(key) for key in _PLACES)]
+        findings: Sequence[Shown | None] = result.findings
+        for finding in findings or [None]:
             self._rows.writerows([*where, *cells] for cells in self._cells(finding))
 
-    def _cells(self, finding: Finding) -> Iterator[list[object]]:
-        if "values" in finding:
-            name = _cell(finding["name"])
-            yield from ([name, at, value] for at, value in enumerate(finding["values"].flat))
+    def _cells(self, found: Shown | None) -> Iterator[list[object]]:
+        if isinstance(found, RawOutput):
+            name = _cell(found.name)
+            yield from ([name, at, value] for at, value in enumerate(found.values.flat))
         else:
-            yield [_cell(finding.get(column)) for column in self._task.columns]
+            yield [_cell(getattr(found, column, None)) for column in self._report.columns]
 
 
 class Npz(Writer):
     """The outputs as the model gave them, joined along their first axis, and where each run came from."""
 
-    def __init__(self, task: Task, file: IO[bytes], folder: Path, stack: ExitStack) -> None:
+    def __init__(self, report: Report, file: IO[bytes], folder: Path, stack: ExitStack) -> None:
         self._file = file
         # A name in a zip is a path, so only harmless characters of the model's names may reach it.
-        keys = [re.sub(r"[^\w:-]", "_", port.alias or port.name, flags=re.ASCII)[:200] for port in task.ports]
+        keys = [
+            re.sub(r"[^\w:-]", "_", port.alias or port.name, flags=re.ASCII)[:200] for port in report.ports
+        ]
         usable = all(keys) and len({*keys, "file", *_PLACES}) == len(keys) + 1 + len(_PLACES)
         self._keys = keys if usable else [f"output_{place}" for place in range(len(keys))]
         self._spools = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in keys]  # noqa: SIM115
@@ -119,7 +123,7 @@ class Npz(Writer):
         self._layouts = layouts
         for spool, array in zip(self._spools, result.outputs, strict=True):
             spool.write(array.tobytes())
-        self._origins.append((str(result.path), result.sample.place))
+        self._origins.append((str(result.source), result.sample.place))
 
     def finish(self) -> None:
         origins: dict[str, list[str] | list[float]] = {"file": [path for path, _ in self._origins]}
@@ -141,6 +145,8 @@ class Npz(Writer):
 
 def _plain(value: object) -> object:
     """JSON has no arrays, complex numbers, infinity or NaN."""
+    if isinstance(value, list):
+        return [{key: _plain(part) for key, part in each.items()} for each in value]
     if isinstance(value, np.ndarray):
         value = np.stack([value.real, value.imag], axis=-1) if value.dtype.kind == "c" else value
         finite = np.isfinite(value)

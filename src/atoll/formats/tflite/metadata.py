@@ -89,7 +89,7 @@ def read(graph: Model) -> Metadata:
         archive = _Archive(graph.attachments)
         if raw := graph.metadata.get("TFLITE_METADATA"):
             _fill(metadata, SCHEMA.decode(memoryview(raw), "ModelMetadata"), archive)
-        _fill_ultralytics(metadata, archive)
+        _fill_ultralytics(metadata, archive, graph.metadata)
         texts = [name for name in archive.names if name.endswith(".txt")]
         if not raw and not metadata.label_file and len(texts) == len(metadata.outputs) == 1:
             metadata.outputs[0].label_file = archive.read(texts[0], MAX_FILE_BYTES)
@@ -156,13 +156,29 @@ def _fill_tensor(tensor: TensorMetadata, record: Record, archive: _Archive) -> N
         tensor.label_file = archive.read(names[0], MAX_FILE_BYTES)
 
 
-def _fill_ultralytics(metadata: Metadata, archive: _Archive) -> None:
-    """Ultralytics attaches one dict: as JSON, or in earlier releases as a Python literal."""
-    for name in _ULTRALYTICS_FILES:
-        if not (data := archive.read(name, MAX_EXPORT_BYTES)):
+def _literal(data: bytes) -> object:
+    try:
+        return ast.literal_eval(data.decode())
+    except (ValueError, SyntaxError):
+        return data.decode()
+
+
+def _fill_ultralytics(metadata: Metadata, archive: _Archive, entries: dict[str, bytes]) -> None:
+    """Ultralytics attaches one dict: as JSON, or in earlier releases as a Python literal.
+
+    In other formats, each of its values is an entry of the model's.
+    """
+    for name in (*_ULTRALYTICS_FILES, None):
+        data = archive.read(name, MAX_EXPORT_BYTES) if name else None
+        if not (
+            data or (not name and "stride" in entries and sum(map(len, entries.values())) < MAX_EXPORT_BYTES)
+        ):
             continue
         try:
-            export = json.loads(data) if name.endswith(".json") else ast.literal_eval(data.decode())
+            if name and data:
+                export = json.loads(data) if name.endswith(".json") else ast.literal_eval(data.decode())
+            else:
+                export = {key: _literal(value) for key, value in entries.items()}
             names = export["names"]
             classes = (
                 sorted((int(k), v) for k, v in names.items()) if isinstance(names, dict) else enumerate(names)

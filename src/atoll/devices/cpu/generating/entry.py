@@ -46,11 +46,10 @@ def _fits(v: Vectors) -> None:
     rank, has = (array.view(I32)[2 * word].to(I64) for word in (_RANK, _FLAGS))
     with v.when((rank != wanted[Array.RANK]) | (has & flags != flags)):
         v.finish(0)
-    with (
-        v.each(0, rank) as axis,
-        v.when(array[_SHAPE].pointer()[axis] != wanted[Array.SHAPE].pointer()[axis]),
-    ):
-        v.finish(0)
+    with v.each(0, rank) as axis:
+        size, needed = array[_SHAPE].pointer()[axis], wanted[Array.SHAPE].pointer()[axis]
+        with v.when((size != needed) & ((needed >= 0) | (size < -needed))):
+            v.finish(0)
     with v.when(array[_DESCRIPTOR] != wanted[Array.DESCRIPTOR]):
         same = foreign(v, pool, "PyArray_EquivTypes", array[_DESCRIPTOR], wanted[Array.DESCRIPTOR])
         v.finish(same.to(U8).to(I64))
@@ -86,6 +85,8 @@ def _enter(v: Vectors, fits: Vectors, driver: Driver) -> None:
         array = call("PyTuple_GetItem", inputs[0], position)
         leave_if(v.call(fits, pool, array, arrays + position * Array.WORDS, _READABLE) == 0, none)
         bases[position] = array.pointer()[_DATA]
+        with v.when((position < Frame.MOST_OPEN) & (array.pointer(I32)[2 * _RANK] == 1)):
+            frame[position + Frame.LENGTHS] = array.pointer()[_SHAPE].pointer()[0]
     with v.when(arguments[1] != none):
         given[0] = call("PySequence_Tuple", arguments[1])
         leave_if(given[0] == 0, 0)

@@ -81,7 +81,7 @@ def generate(graph: Graph, name: str, options: Options, control: Control) -> Art
         "scratch": memory.scratch,
         "kernels": len(images),
         "large_weights": len(large),
-        "inputs": [(tensor.dtype.str, list(tensor.shape)) for tensor in graph.inputs],
+        "inputs": [(t.dtype.str, [-t.size] if t.open_ended else list(t.shape)) for t in graph.inputs],
         "outputs": [(tensor.dtype.str, list(tensor.shape)) for tensor in graph.outputs],
         "labels": [(launch.label, list(launch.origins)) for launch in launches],
         "faults": faults,

@@ -14,7 +14,7 @@ from typing import TypedDict
 from atoll.system.calls import FUNCTIONS, SEMAPHORE_WORDS
 
 # Code runs only where this is the same as where it was generated. Raise it with any change to this file.
-VERSION = 2
+VERSION = 3
 
 
 class Description(TypedDict):
@@ -92,6 +92,7 @@ class Frame:
     THREADS, SPIN, SCRATCH, SCRATCH_BYTES, TIMES, KEEPS_GIL = range(6, 12)
     ARRAYS, INPUT_COUNT, OUTPUT_COUNT, REPORT, JUMPS, LOOP_NANOSECONDS = range(12, 18)
     CONTROL, CONTROL_OBJECT, THREAD_STATE, FAULT = range(2 * LINE, 2 * LINE + 4)
+    LENGTHS, MOST_OPEN = FAULT + 1, 3  # Of the first few inputs, which alone may be open-ended.
     PAUSE, STOPPED = range(3 * LINE - 2, 3 * LINE)  # The function that long kernels call, and its answer.
     SHARES = 3 * LINE
     TIMED_OUT = -1  # As a fault. The others count from 1 among the program's messages.
@@ -111,6 +112,6 @@ class Call:
 
 
 class Array:
-    """What an input or output must be."""
+    """What an input or output must be. A negative size stands for any that is at least as large."""
 
     DESCRIPTOR, RANK, SHAPE, WORDS = range(4)

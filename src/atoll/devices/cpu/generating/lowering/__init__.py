@@ -7,6 +7,7 @@ from atoll.devices.cpu.generating.lowering import (  # noqa: F401
     complexes,
     control,
     depthwise,
+    frames,
     functions,
     products,
     rankings,
