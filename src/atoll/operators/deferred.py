@@ -12,12 +12,33 @@ from atoll.graph import Node, Shape, Tensor
 from atoll.operators import checks, registry
 from atoll.operators.definition import Operator
 
-# Takes a node with new outputs, and gives the tensors that hold its results, inferred and perhaps folded.
-Emit = Callable[[Node], list[Tensor]]
-
 
 class Unsettled(Exception):
     """A recipe needs a shape or a value that only a run can tell."""
+
+
+class Site:
+    """Where a recipe is followed. Here a size is a whole number or unknown.
+
+    Where sizes vary, a subclass hands out stand-ins for them, which do arithmetic as whole numbers do. Two of
+    those are equal only if they always are, so a recipe takes its general way wherever sizes differ.
+    """
+
+    def __init__(self, emit: Callable[[Node], list[Tensor]]) -> None:
+        self.emit = emit  # Takes a node with new outputs, and gives its results, inferred and perhaps folded.
+
+    def shape(self, tensor: Tensor) -> Shape:
+        if tensor.dynamic:
+            raise Unsettled
+        return tensor.shape
+
+    def integers(self, tensor: Tensor) -> list[int]:
+        """The values of a tensor that is not constant."""
+        raise Unsettled
+
+    def vector(self, sizes: Sequence[int]) -> Tensor:
+        """An int32 tensor of sizes, some of which are stand-ins."""
+        raise Unsettled
 
 
 class Deferred(Operator):
@@ -28,7 +49,7 @@ class Deferred(Operator):
     accepts_dynamic = True
     foldable = False
 
-    def write(self, node: Node, emit: Emit) -> list[Tensor]:
+    def write(self, node: Node, site: Site) -> list[Tensor]:
         """Emit the nodes that stand for this one, and give a tensor for each of its outputs."""
         raise NotImplementedError
 
@@ -41,13 +62,13 @@ class Deferred(Operator):
             for tensor, array in zip(node.inputs, inputs, strict=True)
         ]
         try:
-            results = self.write(replace(node, inputs=constants), _at_once)
+            results = self.write(replace(node, inputs=constants), Site(_at_once))
         except ModelError as error:
             raise InputError(f"with these inputs, {error}") from None
         return [np.asarray(tensor.data) for tensor in results]
 
 
-def written(node: Node, emit: Emit) -> list[Tensor] | None:
+def written(node: Node, site: Site) -> list[Tensor] | None:
     """The results of a node whose recipe can be followed now, or else None."""
     if not isinstance(registry.lookup(node.operator), Deferred):
         return None
@@ -55,7 +76,7 @@ def written(node: Node, emit: Emit) -> list[Tensor] | None:
     try:
         operator = registry.check_attributes(node)
         assert isinstance(operator, Deferred)
-        return operator.write(node, emit)
+        return operator.write(node, site)
     except Unsettled:
         return None
     except ModelError as error:

@@ -73,7 +73,8 @@ class Product(Operator):
             checks.expect(w, [QUANTIZED], axis=axis)
             checks.typed(x, "int8", "uint8", "int16")
             checks.typed(w, "int8", x.dtype.name)
-            if y.dtype != np.float32 or x.dtype == np.int16:  # Floats are the scaled sums.
+            # An int32 output is the sums themselves, and a float one is those scaled.
+            if y.dtype not in (np.float32, np.int32) or x.dtype == np.int16:
                 checks.typed(checks.expect(y, [QUANTIZED]), x.dtype.name, "int16")
             require(len(set(_zero_points(w))) == 1, f"the channels of {w} must share one zero point")
             arithmetic.multipliers(x, w, y)
@@ -99,6 +100,8 @@ class Product(Operator):
         if x.quantized:
             sums = self._exact_sums(node, arithmetic.centered(values, x, np.float64), weights)
             sums = sums if offsets is None else sums + offsets
+            if y.dtype == np.int32:
+                return [sums.astype(np.int32).reshape(y.shape)]
             if not y.quantized:
                 real = sums.astype(np.int32).astype(np.float32) * arithmetic.multipliers(x, w, y)
                 return [arithmetic.activate(arithmetic.NUMPY, activation, real).reshape(y.shape)]
@@ -416,15 +419,16 @@ class BatchMatmul(Product):
         return (*checks.broadcast(x.shape[:-2], w.shape[:-2]), rows, columns)
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
-        if node.output.dtype != np.int32:
+        if not self._is_plain(node):
             return super().infer(node)
-        checks.same_type(checks.typed(node.input(0), "int8", "int32"), node.input(1))
+        types = ["float64"] if node.output.dtype == np.float64 else ["int8", "int32"]
+        checks.same_type(checks.typed(node.input(0), *types), node.input(1))
         return [self.shape(node)]
 
     def expand(self, node: Node) -> list[Node] | None:
-        if node.output.dtype != np.int32:
+        if not self._is_plain(node):
             return super().expand(node) or self._turned(node)
-        if node.input(0).dtype == np.int32:
+        if node.input(0).dtype == node.output.dtype:
             return None
         add = Composer(node)
         wide = [add("CAST", tensor, out=add.tensor(np.int32)) for tensor in node.operands]
@@ -445,9 +449,12 @@ class BatchMatmul(Product):
         return add.nodes
 
     def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        return (
-            [self.sums(node, *inputs)] if node.output.dtype == np.int32 else super().evaluate(node, *inputs)
-        )
+        return [self.sums(node, *inputs)] if self._is_plain(node) else super().evaluate(node, *inputs)
+
+    def _is_plain(self, node: Node) -> bool:
+        """Whether no scale plays a part. Quantized bytes have kernels that give their sums."""
+        has_kernel = node.derived and all(checks.kind(tensor) == QUANTIZED for tensor in node.operands)
+        return node.output.dtype == np.float64 or (node.output.dtype == np.int32 and not has_kernel)
 
     def quantize_input(self, node: Node, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if not self.adj_x:

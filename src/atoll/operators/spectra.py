@@ -22,14 +22,14 @@ class Rfft2D(Operator):
 
     name = "RFFT2D"
     gives = ("complex64",)
-    kinds = (checks.FLOAT,)
+    kinds = (checks.FLOAT, "float64")
     arity = (2, 2)
     results = 1
     parameters = (1,)
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
         x = checks.at_least(checks.expect(node.input(0), self.kinds), 2)
-        checks.typed(node.output, "complex64")
+        checks.typed(node.output, "complex64" if x.dtype == np.float32 else "complex128")
         if (lengths := checks.integers(node.input(1), 2)) is None:
             return [None]
         require(min(lengths) > 0, f"the lengths {lengths} must be positive")
@@ -59,10 +59,10 @@ class Rfft2D(Operator):
         height, width = checks.values(node.input(1))
         x = inputs[0][..., :height, :width].astype(np.float64)
         if x.size == 0:
-            return [np.zeros(node.output.shape, np.complex64)]
+            return [np.zeros(node.output.shape, node.output.dtype)]
         # Audio front ends transform single rows, which the second pass would only copy.
         result = np.fft.rfft(x, width) if height == 1 else np.fft.rfft2(x, (height, width))
-        return [result.astype(np.complex64)]
+        return [result.astype(node.output.dtype)]
 
 
 class ComplexPart(Operator):

@@ -67,7 +67,7 @@ class Simplifier:
 
     def add(self, node: Node) -> list[Tensor]:
         """Take over a node and its new outputs, and give the tensors that hold its results."""
-        if (results := deferred.written(node, self.add)) is not None:
+        if (results := deferred.written(node, deferred.Site(self.add))) is not None:
             return results
         operators.infer(node)
         return self._add_inferred(node)

@@ -13,12 +13,14 @@ from atoll.formats.onnx.values import Traced, Transcriber
 from atoll.graph import Node, Tensor
 from atoll.operators import register, require
 from atoll.operators.checks import MANY
-from atoll.operators.deferred import Deferred, Emit
+from atoll.operators.deferred import Deferred, Site
 
 STANDARD, MICROSOFT = "onnx", "com.microsoft"
 FLOAT32 = np.dtype(np.float32)
 
 Integers = tuple[int, ...]
+# A type, or the position of the input that has it, or the first of several of those that is there.
+TypeRule = int | str | tuple[int | str, ...]
 Recipe = Callable[..., "Traced | Sequence[Traced]"]
 Function = TypeVar("Function", bound=Recipe)
 
@@ -35,15 +37,15 @@ class Mapped(Deferred):
     # A result may carry a quantization, to spare the next node a relabelling. To ONNX it is a plain integer,
     # and so it is to every function but those that say otherwise.
     sees_quantization: ClassVar[bool]
-    # For an operator that has no schema: each output's type, or the position of the input that has it.
-    types: ClassVar[tuple[int | str, ...] | None]
+    types: ClassVar[tuple[TypeRule, ...] | None]  # Of the outputs of an operator that has no schema.
+    partial: ClassVar[bool]  # It is for the usual case, and the standard's function serves the others.
 
-    def write(self, node: Node, emit: Emit) -> list[Tensor]:
+    def write(self, node: Node, site: Site) -> list[Tensor]:
         require(node.outputs, "has no outputs")
         require(len(node.inputs) <= self.allowed, f"takes at most {self.allowed} inputs")
         for position in range(len(node.inputs) if self.allowed == MANY else self.needed):
             node.input(position)
-        writer = Transcriber(node, emit)
+        writer = Transcriber(node, site)
         inputs = [None if tensor is None else Traced(writer, tensor) for tensor in node.inputs]
         if not self.sees_quantization:
             inputs = [None if value is None else value.labelled(None) for value in inputs]
@@ -62,7 +64,8 @@ def maps(
     *names: str,
     domain: str = STANDARD,
     sees_quantization: bool = False,
-    types: tuple[int | str, ...] | None = None,
+    types: tuple[TypeRule, ...] | None = None,
+    partial: bool = False,
 ) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()
@@ -77,6 +80,7 @@ def maps(
             "needed": sum(each.default is each.empty for each in inputs),
             "allowed": MANY if variadic else len(inputs),
             "sees_quantization": sees_quantization,
+            "partial": partial,
             "types": (0,) if types is None and domain != STANDARD else types,
         }
         for name in names:

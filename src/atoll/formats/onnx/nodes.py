@@ -11,13 +11,15 @@ from onnx import AttributeProto, NodeProto, TensorProto
 from atoll.errors import ModelError
 from atoll.formats.onnx import mappings, schemas, tensors  # noqa: F401
 from atoll.formats.onnx.control import CONTROL
-from atoll.formats.onnx.mapping import STANDARD, Mapped
+from atoll.formats.onnx.draws import DRAWS, drawn
+from atoll.formats.onnx.mapping import STANDARD, Mapped, TypeRule
 from atoll.formats.onnx.scopes import Namespace, Refused, Typed, literal
 from atoll.formats.onnx.tensors import Unsupported, text
 from atoll.graph import Node, Tensor, limits
 from atoll.operators import OPERATORS, require
 
 _DEEPEST = 64  # Calls and subgraphs within one another.
+_OPTIONALS = ("OptionalHasElement", "OptionalGetElement")
 _LITERALS = {
     AttributeProto.FLOAT: TensorProto.FLOAT,
     AttributeProto.FLOATS: TensorProto.FLOAT,
@@ -93,12 +95,20 @@ class NodeReader:
         inputs = [scope.find(text(each)) for each in proto.input]
         if schema is not None:
             schemas.check_attributes(schema, attributes)
-        if operator is not None:
+        if name in DRAWS and domain == STANDARD:
+            inputs = (
+                [self._constant(attributes.pop("shape"), name, scope)] if "shape" in attributes else inputs
+            )
+            inputs = drawn(name, inputs, attributes, scope)
+        if operator is not None and not (schema and _is_built_in(schema) and _exceeds(proto, operator)):
             return self._mapped(operator, schema, inputs, names, attributes, scope)
         assert schema is not None
         if name == "Constant":
             require(len(attributes) == 1, "it needs one value")
             return [self._constant(next(iter(attributes.values())), scope.prefix + names[0], scope)]
+        if name in _OPTIONALS:  # A value that is there is a tensor, since there are no others.
+            given = inputs[0] if inputs else None
+            return [literal(given is not None, TensorProto.BOOL) if name == "OptionalHasElement" else given]
         if name in CONTROL:
             results = CONTROL[name](self.graph, scope, inputs, attributes)
             for result, label in zip(results, names, strict=False):
@@ -149,6 +159,8 @@ class NodeReader:
             types = schemas.output_types(schema, codes, attributes, len(names))
         else:
             types = [_type(each, codes) for each in operator.types or ()][: len(names)]
+        if len(types) < len(names):
+            raise Unsupported(f"{label} with {len(names)} outputs")
         results = [Typed.new(scope.prefix + name, code) for name, code in zip(names, types, strict=False)]
 
         values = {name: _value(each) for name, each in attributes.items()}
@@ -203,14 +215,24 @@ def _version(scope: Namespace) -> int:
 def _is_built_in(schema: onnx.defs.OpSchema) -> bool:
     """Whether an operator needs no mapping."""
     has_function = schema.has_function or schema.has_context_dependent_function
-    return schema.name == "Constant" or schema.name in CONTROL or has_function
+    return schema.name in ("Constant", *CONTROL, *_OPTIONALS) or has_function
 
 
-def _type(rule: int | str, inputs: list[int]) -> int:
-    if isinstance(rule, str):
-        return TensorProto.DataType.Value(rule.upper())
-    require(rule < len(inputs) and inputs[rule], f"input {rule} is missing")
-    return inputs[rule]
+def _exceeds(proto: NodeProto, operator: Mapped) -> bool:
+    """Whether a node is more than the usual case, which is all that some mappings take."""
+    if not operator.partial:
+        return False
+    unknown = any(each.name not in operator.defaults for each in proto.attribute)
+    return unknown or any(proto.input[operator.allowed :]) or any(proto.output[1:])
+
+
+def _type(rule: TypeRule, inputs: list[int]) -> int:
+    for each in rule if isinstance(rule, tuple) else [rule]:
+        if isinstance(each, str):
+            return TensorProto.DataType.Value(each.upper())
+        if each < len(inputs) and inputs[each]:
+            return inputs[each]
+    raise ModelError("an input is missing")
 
 
 def _attributes(proto: NodeProto, scope: Namespace) -> dict[str, AttributeProto]:

@@ -12,7 +12,7 @@ from atoll.errors import ModelError
 from atoll.formats.onnx.tensors import Unsupported
 from atoll.operators import require
 
-OLDEST, NEWEST = 7, defs.onnx_opset_version()
+NEWEST = defs.onnx_opset_version()
 
 # Attributes that are inputs to a mapping, with their positions. Most became inputs in a later opset.
 _AXES = {"axes": 1}
@@ -26,8 +26,6 @@ AS_INPUTS: dict[str, dict[str, int]] = {
     "DFT": {"axis": 2},
     "Dropout": {"ratio": 1},
     "Pad": {"pads": 1, "value": 2},
-    "RandomNormal": {"shape": 0},
-    "RandomUniform": {"shape": 0},
     "Slice": {"starts": 1, "ends": 2, "axes": 3},
     "Split": {"split": 1},
     "TopK": {"k": 1},

@@ -5,21 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from atoll.errors import ModelError
 from atoll.graph import Node, Quantization, Shape, Tensor
 from atoll.operators import require
 from atoll.operators.checks import MANY, axis_of
-from atoll.operators.deferred import Emit, Unsettled
+from atoll.operators.deferred import Site, Unsettled
 
 
 class Transcriber:
     """Emits the nodes that stand for one node of the file."""
 
-    def __init__(self, node: Node, emit: Emit) -> None:
-        self._origins, self._emit = node.origins, emit
+    def __init__(self, node: Node, site: Site) -> None:
+        self.node, self.site = node, site
         self._name, self._count = node.output.name, 0
 
     def __call__(
@@ -36,15 +38,19 @@ class Transcriber:
         **attributes: object,
     ) -> list[Traced]:
         tensors = [None if each is None else self.value(each).tensor for each in inputs]
-        node = Node(operator, tensors, list(map(self.tensor, likes)), attributes, self._origins, derived=True)
-        return [Traced(self, tensor) for tensor in self._emit(node)]
+        node = Node(
+            operator, tensors, list(map(self.tensor, likes)), attributes, self.node.origins, derived=True
+        )
+        return [Traced(self, tensor) for tensor in self.site.emit(node)]
 
     def value(self, given: object, dtype: DTypeLike | None = None) -> Traced:
         """Anything else becomes a constant. Python's whole numbers are int32, unless a type is given."""
         if isinstance(given, Traced):
             return given
-        if dtype is None and not isinstance(given, np.ndarray | np.generic):
-            dtype = np.int32
+        if not isinstance(given, np.ndarray | np.generic):
+            dtype, items = np.int32 if dtype is None else dtype, np.asarray(given, object)
+            if not all(isinstance(item, int | float | np.generic) for item in items.flat):
+                return Traced(self, self.site.vector(items.ravel().tolist())).reshape(items.shape).cast(dtype)
         with np.errstate(all="ignore"):
             data = np.asarray(given, dtype)
         tensor = self.tensor(data.dtype)
@@ -69,9 +75,7 @@ class Traced:
 
     @property
     def shape(self) -> Shape:
-        if self.tensor.dynamic:
-            raise Unsettled
-        return self.tensor.shape
+        return self.writer.site.shape(self.tensor)
 
     @property
     def rank(self) -> int:
@@ -91,8 +95,9 @@ class Traced:
         return self.data
 
     def integers(self) -> list[int]:
-        require(self.dtype.kind in "iu" and self.size <= MANY, f"{self.tensor} must hold a few integers")
-        return self.array().ravel().tolist()
+        if self.dtype.kind not in "iu" or self.size > MANY:
+            raise ModelError(f"{self.tensor} must hold a few integers")
+        return self.writer.site.integers(self.tensor) if self.data is None else self.data.ravel().tolist()
 
     def integer(self) -> int:
         return self.single().integers()[0]
@@ -247,6 +252,10 @@ class Traced:
     def broadcast(self, shape: Sequence[int]) -> Traced:
         return self if self.shape == tuple(shape) else self.apply("BROADCAST_TO", list(shape))
 
+    @property
+    def empty(self) -> bool:
+        return 0 in self.shape
+
     def full(self, shape: Sequence[int], number: float) -> Traced:
         """A new tensor of its type."""
         return self.beside(number).broadcast(shape)
@@ -287,15 +296,15 @@ class Traced:
 
     def pad(self, margins: dict[int, tuple[int, int]], fill: Traced | float = 0) -> Traced:
         """A negative margin crops. Quantized values are padded with a real zero."""
+        pairs = [[max(margin, 0) for margin in margins.get(axis, (0, 0))] for axis in range(self.rank)]
         x = self
+        if any(pair != [0, 0] for pair in pairs):
+            value = x.beside(fill).single()
+            x = x.apply("PAD", pairs) if value.holds(0) else x.apply("PADV2", pairs, value)
         for axis, (before, after) in margins.items():
             if before < 0 or after < 0:
                 x = x.cut(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-        pairs = [[max(margin, 0) for margin in margins.get(axis, (0, 0))] for axis in range(x.rank)]
-        if all(pair == [0, 0] for pair in pairs):
-            return x
-        value = x.beside(fill).single()
-        return x.apply("PAD", pairs) if value.holds(0) else x.apply("PADV2", pairs, value)
+        return x
 
     def reduce(self, operator: str, axes: Iterable[int], keep: bool = True) -> Traced:
         return self.apply(operator, list(axes), keep_dims=keep)
@@ -317,3 +326,9 @@ def join(values: Sequence[Traced], axis: int) -> Traced:
 
 def stack(values: Sequence[Traced], axis: int) -> Traced:
     return join([value.unsqueeze(axis) for value in values], axis)
+
+
+def common(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    """The shape that two broadcast to. Broadcasting either to it checks that they do."""
+    pairs = zip_longest(reversed(first), reversed(second), fillvalue=1)
+    return [a if b == 1 else b for a, b in pairs][::-1]

@@ -4,14 +4,22 @@ An operator that the standard defines as a function of others needs none, unless
 """
 
 from atoll.formats.onnx.mappings import (  # noqa: F401
+    attention,
     convolutions,
+    detection,
     elementwise,
     indexing,
+    microsoft,
+    microsoft_quantized,
     moves,
+    noise,
     normalizations,
     pools,
     products,
     quantized,
+    recurrent,
     reductions,
     resizes,
+    sampling,
+    signals,
 )

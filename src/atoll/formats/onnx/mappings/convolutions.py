@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import numpy as np
 
 from atoll.formats.onnx.mapping import Integers, maps
@@ -86,7 +88,7 @@ def transposed_convolution(
     if output_shape or auto_pad.startswith("SAME"):
         for axis, slide in enumerate(found):
             wanted = output_shape[axis - len(found)] if output_shape else slide.size * slide.stride
-            total = _whole(slide) + slide.extra - wanted
+            total = slide.whole + slide.extra - wanted
             before = max(total, 0) // 2 if auto_pad == "SAME_UPPER" else (max(total, 0) + 1) // 2
             found[axis] = slide._replace(before=before, after=total - before)
     plain = (
@@ -110,21 +112,33 @@ def transposed_convolution(
     return convolve(x, w, bias, spread, group)
 
 
-def _whole(slide: Slide) -> int:
-    return (slide.size - 1) * slide.stride + slide.span
-
-
 def _scattered(x: Traced, w: Traced, bias: Traced | None, found: list[Slide]) -> Traced:
-    sizes = [_whole(each) + each.extra - each.before - each.after for each in found]
+    sizes = [each.whole + each.extra - each.before - each.after for each in found]
     same = all(
         each.before + each.after - each.extra == each.span - each.stride
         and each.before == (each.span - each.stride) // 2
         for each in found
     )
-    made = sizes if same else [_whole(each) + each.extra for each in found]
+    made = sizes if same else [each.whole + each.extra for each in found]
     inputs = [x.shape[0], *made, w.shape[1]], windows.as_image(w.moveaxis(0, 1)), windows.as_image(x), bias
     settings = {"padding": "SAME" if same else "VALID", **windows.stride_attributes(found)}
     y = x.writer("TRANSPOSE_CONV", *inputs, like=np.float32, **settings)
     if not same:
         y = y.cuts({axis: (found[axis - 1].before, sizes[axis - 1], 1) for axis in (1, 2)})
     return windows.from_image(y, x.rank)
+
+
+@maps("CausalConvWithState")
+def causal_convolution(
+    x: Traced,
+    w: Traced,
+    bias: Traced | None = None,
+    past: Traced | None = None,
+    *,
+    activation: Literal["none", "silu", "swish"] = "none",
+    dilation: int = 1,
+) -> list[Traced]:
+    history = (w.shape[2] - 1) * dilation
+    whole = join([past, x], 2) if past else x.pad({2: (history, 0)})
+    y = x if x.empty else convolution(whole, w, bias, dilations=(dilation,), group=x.shape[1])
+    return [y if activation == "none" else y * y.sigmoid(), whole.cut(2, x.shape[2], history)]

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import numpy as np
 
 from atoll.formats.onnx.mapping import maps
-from atoll.formats.onnx.values import Traced, stack
-from atoll.operators import checks, require
+from atoll.formats.onnx.values import Traced
+from atoll.operators import checks
+
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 def from_start(indices: Traced, sizes: object) -> Traced:
@@ -28,34 +31,55 @@ def gather_nd(x: Traced, indices: Traced, *, batch_dims: int = 0) -> Traced:
     depth = indices.shape[-1]
     indices = from_start(indices, x.shape[batch_dims : batch_dims + depth])
     if batch_dims:
-        places = [_positions(indices, axis, x.shape[axis]) for axis in range(batch_dims)]
+        places = [
+            x.arange(x.shape[axis], indices.dtype).along(axis, indices.rank) for axis in range(batch_dims)
+        ]
         lead = [place.broadcast([*indices.shape[:-1], 1]) for place in places]
         indices = lead[0].apply("CONCATENATION", *lead[1:], indices, axis=-1)
     return x.apply("GATHER_ND", indices)
 
 
-def _positions(indices: Traced, axis: int, size: int) -> Traced:
-    """Each index's own place along an axis. Where the data has one element, that serves them all."""
-    return indices.arange(indices.shape[axis], indices.dtype).along(axis, indices.rank) * int(size != 1)
-
-
-def coordinates(x: Traced, indices: Traced, axis: int) -> Traced:
-    """The full coordinates of indices that replace one of their own."""
-    require(indices.rank == x.rank, f"{indices.tensor} must have the rank of {x.tensor}")
-    places = [
-        from_start(indices, x.shape[axis]) if each == axis else _positions(indices, each, 0)
-        for each in range(x.rank)
-    ]
-    return stack([place.broadcast(indices.shape) for place in places], -1)
-
-
-@maps("GatherElements")
+@maps("GatherElements", sees_quantization=True)
 def gather_elements(x: Traced, indices: Traced, *, axis: int = 0) -> Traced:
-    axis = x.axis(axis)
-    if (*x.shape[:axis], *x.shape[axis + 1 :]) != (*indices.shape[:axis], *indices.shape[axis + 1 :]):
-        return x.apply("GATHER_ND", coordinates(x, indices, axis))
-    rows, chosen = x.moveaxis(axis, -1), from_start(indices, x.shape[axis]).moveaxis(axis, -1)
-    return rows.apply("GATHER", chosen, axis=x.rank - 1, batch_dims=x.rank - 1).moveaxis(-1, axis)
+    return x.apply("GATHER_ELEMENTS", from_start(indices, x.shape[x.axis(axis)]), axis=axis)
+
+
+def _scattered(x: Traced, indices: Traced, updates: Traced, reduction: Reduction, axis: int | None) -> Traced:
+    def scatter(x: Traced, updates: Traced, combine: str) -> Traced:
+        return x.apply("SCATTER_INTO", indices, updates, axis=axis, combine=combine)
+
+    if reduction != "mean":
+        return scatter(x, updates, {"max": "MAXIMUM", "min": "MINIMUM"}.get(reduction, reduction.upper()))
+    x, updates = (each if x.is_float else each.cast(np.int64) for each in (x, updates))
+    counts = scatter(x.full(x.shape, 1), x.full(updates.shape, 1), "ADD")
+    return scatter(x, updates, "ADD").apply("DIV" if x.is_float else "FLOOR_DIV", counts)
+
+
+@maps("ScatterElements", "Scatter")
+def scatter_elements(
+    x: Traced, indices: Traced, updates: Traced, *, axis: int = 0, reduction: Reduction = "none"
+) -> Traced:
+    return _scattered(x, from_start(indices, x.shape[x.axis(axis)]), updates, reduction, x.axis(axis))
+
+
+@maps("ScatterND")
+def scatter_nd(x: Traced, indices: Traced, updates: Traced, *, reduction: Reduction = "none") -> Traced:
+    return _scattered(x, from_start(indices, x.shape[: indices.shape[-1]]), updates, reduction, None)
+
+
+@maps("TensorScatter")
+def tensor_scatter(
+    x: Traced,
+    update: Traced,
+    starts: Traced | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Traced:
+    places = x.arange(update.shape[x.axis(axis)], np.int64).along(axis, x.rank)
+    places = places + starts.along(0, x.rank) if starts else places
+    places = places.apply("FLOOR_MOD", places.beside(x.shape[axis])) if mode == "circular" else places
+    return _scattered(x, places.broadcast(update.shape), update, "none", x.axis(axis))
 
 
 @maps("NonZero")

@@ -9,8 +9,10 @@ from typing import Literal
 import numpy as np
 
 from atoll.formats.onnx.mapping import FLOAT32, Integers, maps
-from atoll.formats.onnx.values import Traced, join
+from atoll.formats.onnx.values import Traced, common, join
 from atoll.operators import checks, require
+
+_FARTHEST = 1 << 30  # Past the end of any axis, and still an int32.
 
 maps("Identity", sees_quantization=True)(lambda x: x)
 maps("Size", sees_quantization=True)(lambda x: x.writer.value(x.size, np.int64))
@@ -73,7 +75,7 @@ def transpose(x: Traced, *, perm: Integers | None = None) -> Traced:
 
 @maps("Expand", sees_quantization=True)
 def expand(x: Traced, shape: Traced) -> Traced:
-    return x.broadcast(checks.broadcast(x.shape, tuple(shape.integers())))
+    return x.broadcast(common(x.shape, shape.integers()))
 
 
 @maps("ConstantOfShape")
@@ -88,7 +90,8 @@ def arange(start: Traced, limit: Traced, delta: Traced, *, stash_type: int = 1) 
     if start.dtype == np.float64:
         count = math.ceil((limit.number() - start.number()) / delta.number())
         return start + start.arange(max(count, 0)).cast(start.dtype) * delta
-    return start.apply("RANGE", limit.at_least(start) if delta.number() > 0 else limit.at_most(start), delta)
+    limit = (delta > 0).choose(limit.at_least(start), limit.at_most(start))
+    return start.apply("RANGE", limit, delta)
 
 
 @maps("EyeLike")
@@ -111,7 +114,7 @@ def concat(first: Traced, *others: Traced, axis: int = 0) -> Traced:
     if len({piece.tensor.quantization for piece in pieces}) > 1:
         pieces = [piece.labelled(None) for piece in pieces]
     # ONNX Runtime lets an empty piece have any shape.
-    full = [piece for piece in pieces if piece.tensor.dynamic or piece.size != 0]
+    full = [piece for piece in pieces if piece.tensor.dynamic or not piece.empty]
     return join(full or pieces, axis)
 
 
@@ -120,12 +123,16 @@ def split(
     x: Traced, sizes: Traced | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int = 1
 ) -> list[Traced]:
     whole = x.shape[x.axis(axis)]
-    if sizes and sizes.size:
+    if sizes and not sizes.empty:
         counts = sizes.integers()
+    elif not num_outputs:
+        counts = [whole // outputs] * outputs
     else:
         most = -(-whole // outputs)
         counts = [min(most, max(whole - part * most, 0)) for part in range(outputs)]
-    require(sum(counts) == whole, f"cannot cut axis {axis} of {x.tensor} into parts of {counts[:16]}")
+    require(
+        whole <= sum(counts) <= whole, f"cannot cut axis {axis} of {x.tensor} into parts of {counts[:16]}"
+    )
     return [x.cut(axis, start, count) for start, count in zip(accumulate([0, *counts]), counts, strict=False)]
 
 
@@ -133,17 +140,15 @@ def split(
 def slice_of(
     x: Traced, starts: Traced, ends: Traced, axes: Traced | None = None, steps: Traced | None = None
 ) -> Traced:
-    begins, spans = starts.integers(), {}
-    along = axes.integers() if axes else range(len(begins))
-    strides = steps.integers() if steps else [1] * len(begins)
-    for axis, start, end, step in zip(along, begins, ends.integers(), strides, strict=True):
-        size = x.shape[x.axis(axis)]
+    given, begins, stops, strides = starts.integers(), [0] * x.rank, [_FARTHEST] * x.rank, [1] * x.rank
+    along = axes.integers() if axes else range(len(given))
+    rows = zip(along, given, ends.integers(), steps.integers() if steps else [1] * len(given), strict=True)
+    for axis, start, stop, step in rows:
         # Unlike Python's, a backward slice that starts before the first element still takes that.
-        taken = range(*slice(max(start, -size), end, step).indices(size))
-        spans[x.axis(axis)] = (taken[0] if taken else 0, len(taken), step if len(taken) > 1 else 1)
-    if any(count == 0 for _, count, _ in spans.values()):
-        spans = {axis: (0, count, 1) for axis, (_, count, _) in spans.items()}
-    return x.cuts(spans)
+        start = max(start, -x.shape[axis]) if step < 0 else start
+        bounded = (min(max(each, -_FARTHEST), _FARTHEST) for each in (start, stop, step))
+        begins[x.axis(axis)], stops[axis], strides[axis] = bounded
+    return x.apply("STRIDED_SLICE", begins, stops, strides)
 
 
 @maps("Pad")

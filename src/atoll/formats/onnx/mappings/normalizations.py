@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from atoll.formats.onnx.mapping import maps
+from atoll.formats.onnx.mappings.elementwise import log1p
 from atoll.formats.onnx.values import Traced
 from atoll.operators import require
 
@@ -26,8 +27,15 @@ def _rowwise(name: str, function: Callable[[Traced], Traced]) -> None:
         return by_rows(x, axis, version, function)
 
 
+def _log_softmax(x: Traced) -> Traced:
+    """The greatest's own term is kept out of the sum, which would round the smallest logarithms to zero."""
+    below = x - x.reduce("REDUCE_MAX", [-1])
+    top = below.equals(0)
+    return below - log1p(top.choose(0, below.exp()).sum(-1) + (top.cast(x.dtype).sum(-1) - 1))
+
+
 _rowwise("Softmax", lambda x: x.apply("SOFTMAX"))
-_rowwise("LogSoftmax", lambda x: x.apply("LOG_SOFTMAX"))
+_rowwise("LogSoftmax", _log_softmax)
 _rowwise(
     "Hardmax", lambda x: x.apply("ARG_MAX", -1, like=np.int32).unsqueeze(-1).equals(x.arange(x.shape[-1]))
 )
@@ -42,7 +50,7 @@ def standardised(x: Traced, axes: Iterable[int], epsilon: float) -> tuple[Traced
     return centred * factor, mean, factor
 
 
-@maps("LayerNormalization")
+@maps("LayerNormalization", types=(0, "float", "float"))  # ONNX Runtime has had it since before opset 17.
 def layer_normalization(
     x: Traced,
     scale: Traced,

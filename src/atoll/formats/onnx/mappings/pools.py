@@ -10,13 +10,13 @@ import numpy as np
 from atoll.formats.onnx.mapping import Integers, maps
 from atoll.formats.onnx.mappings import windows
 from atoll.formats.onnx.mappings.windows import AutoPad, Slide
-from atoll.formats.onnx.values import Traced
+from atoll.formats.onnx.values import Traced, stack
 
-maps("GlobalAveragePool")(lambda x: _global(x, "MEAN"))
-maps("GlobalMaxPool")(lambda x: _global(x, "REDUCE_MAX"))
+maps("GlobalAveragePool")(lambda x: over_all(x, "MEAN"))
+maps("GlobalMaxPool")(lambda x: over_all(x, "REDUCE_MAX"))
 
 
-def _global(x: Traced, operator: str) -> Traced:
+def over_all(x: Traced, operator: str) -> Traced:
     return x.moveaxis(1, -1).reduce(operator, range(1, x.rank - 1)).moveaxis(-1, 1)
 
 
@@ -118,4 +118,46 @@ def lp_pool(
 
 @maps("GlobalLpPool")
 def global_lp_pool(x: Traced, *, p: int = 2) -> Traced:
-    return _root(_global(abs(x).apply("POW", x.beside(p)), "SUM"), p)
+    return _root(over_all(abs(x).apply("POW", x.beside(p)), "SUM"), p)
+
+
+@maps("MaxUnpool")
+def max_unpool(
+    x: Traced,
+    places: Traced,
+    shape: Traced | None = None,
+    *,
+    kernel_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Traced:
+    found = windows.slides(x.shape[2:], kernel_shape, "NOTSET", pads, strides, ())
+    sizes = shape.integers() if shape else [*x.shape[:2], *(each.whole - sum(each.margins) for each in found)]
+    flat = x.full([math.prod(sizes)], 0)
+    return flat.apply("SCATTER_INTO", places.reshape([x.size, 1]), x.reshape([x.size])).reshape(sizes)
+
+
+@maps("Col2Im")
+def columns_to_image(
+    x: Traced,
+    image_shape: Traced,
+    block_shape: Traced,
+    *,
+    dilations: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Traced:
+    """The windows of the padded image's own numbering say where each value is added."""
+    found = windows.slides(image_shape.integers(), block_shape.integers(), "NOTSET", pads, strides, dilations)
+    padded = [each.size + sum(each.margins) for each in found]
+    places = x.arange(math.prod(padded)).reshape(padded)
+    for done, slide in enumerate(found):
+        bare = slide._replace(size=padded[done], before=0, after=0)
+        places = stack(windows.taps_along(places, 2 * done, bare), done)
+    columns = x.reshape([x.shape[0], -1, places.size])
+    image = x.full([*columns.shape[:2], math.prod(padded)], 0)
+    image = image.apply(
+        "SCATTER_INTO", places.reshape([-1]).broadcast(columns.shape), columns, axis=2, combine="ADD"
+    )
+    spans = {axis: (each.before, each.size, 1) for axis, each in enumerate(found, 2)}
+    return image.reshape([*columns.shape[:2], *padded]).cuts(spans)

@@ -8,8 +8,8 @@ from collections import Counter
 import numpy as np
 
 from atoll.formats.onnx.mapping import maps
-from atoll.formats.onnx.values import Traced
-from atoll.operators import checks, require
+from atoll.formats.onnx.values import Traced, common
+from atoll.operators import require
 
 
 def dense(x: Traced, weights: Traced, bias: Traced | None = None) -> Traced:
@@ -26,7 +26,7 @@ def matmul(a: Traced, b: Traced) -> Traced:
         return matmul(a, b.unsqueeze(1)).squeeze(-1)
     if a.rank == 1:
         return matmul(a.unsqueeze(0), b).squeeze(-2)
-    if a.dtype in (np.float32, np.int32) and a.shape[-1] != 0:
+    if a.dtype in (np.float32, np.float64, np.int32) and a.shape[-1] != 0:
         return a @ b
     require(a.shape[-1] == b.shape[-2], f"cannot multiply {a.tensor} by {b.tensor}")
     return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2, keep=False)
@@ -43,8 +43,8 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Traced:
-    require(a.rank == b.rank == 2, f"{a.tensor} and {b.tensor} must be matrices")
-    a, b = a.transpose(1, 0) if transA else a, b if transB else b.transpose(1, 0)
+    require(a.rank and b.rank == 2, f"{b.tensor} must be a matrix, and {a.tensor} no scalar")
+    a, b = a.moveaxis(-1, -2) if transA and a.rank > 1 else a, b if transB else b.transpose(1, 0)
     if c and alpha == beta == 1 and c.shape in (b.shape[:1], (1, b.shape[0])):
         return dense(a, b, c.reshape([c.size]))
     product = _scaled(dense(a, b), alpha)
@@ -108,7 +108,7 @@ def _contracted(left: tuple[Traced, str], right: tuple[Traced, str], needed: str
     )
     lead, middle = len(batch), len(batch) + len(rows)
     heights, widths = a.shape[lead:middle], b.shape[lead + len(inner) :]
-    depths = checks.broadcast(a.shape[middle:], b.shape[lead : lead + len(inner)])
+    depths = common(a.shape[middle:], b.shape[lead : lead + len(inner)])
     a = a.broadcast([*a.shape[:middle], *depths]).reshape(
         [*a.shape[:lead], math.prod(heights), math.prod(depths)]
     )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
-from atoll.formats.onnx.mapping import FLOAT32, Integers, maps
+from atoll.formats.onnx.mapping import FLOAT32, MICROSOFT, Integers, maps
 from atoll.formats.onnx.mappings import windows
 from atoll.formats.onnx.mappings.convolutions import convolve
 from atoll.formats.onnx.mappings.windows import AutoPad
@@ -44,6 +46,7 @@ def stored_as(x: Traced, dtype: np.dtype, scale: Traced, zero: Traced | None, ax
 
 
 @maps("QuantizeLinear")
+@maps("QuantizeLinear", domain=MICROSOFT, types=((2, "uint8"),))
 def quantize(
     x: Traced,
     scale: Traced,
@@ -70,6 +73,7 @@ def quantize(
 
 
 @maps("DequantizeLinear", sees_quantization=True)
+@maps("DequantizeLinear", domain=MICROSOFT, sees_quantization=True, types=(1,))
 def dequantize(
     x: Traced, scale: Traced, zero: Traced | None = None, *, axis: int = 1, block_size: int = 0
 ) -> Traced:
@@ -144,7 +148,7 @@ def quantized_matmul(
     y_scale: Traced,
     y_zero: Traced,
 ) -> Traced:
-    simple = a_scale.size == 1 and b_scale.size in (1, b_scale.shape[-1:][:1] and b_scale.shape[-1])
+    simple = a_scale.size == 1 and math.prod(b_scale.shape[:-1]) == 1
     if min(a.rank, b.rank) < 2 or not simple or not shares_zero(b_zero) or a.dtype != y_zero.dtype:
         sums = integer_matmul(a.labelled(None), b.labelled(None), a_zero, b_zero).cast(np.float32)
         return quantize(sums * (_by_row(a_scale) * b_scale), y_scale, y_zero, result=y_zero.dtype)
@@ -174,7 +178,71 @@ def integer_matmul(
         return integer_matmul(a, b.unsqueeze(1), a_zero, b_zero).squeeze(-1)
     if a.rank == 1:
         return integer_matmul(a.unsqueeze(0), b, a_zero, b_zero).squeeze(-2)
-    a, b = a.cast(np.int32), b.cast(np.int32)
-    return (a - _by_row(a_zero).cast(np.int32) if a_zero else a) @ (
-        b - b_zero.cast(np.int32) if b_zero else b
-    )
+    b, b_zero = signed(b, b_zero) if b.dtype != a.dtype or b.data is not None else (b, b_zero)
+    (rows, a_rest), (columns, b_rest) = _centred(a, a_zero), _centred(b, b_zero)
+    sums = rows.apply("BATCH_MATMUL", columns, like=np.int32)
+    if a_rest:
+        sums -= _by_row(a_rest) * (b.cast(np.int32) - columns.tensor.zero_point).sum(-2)
+    if b_rest:
+        steps = a.cast(np.int32) - (_by_row(a_rest) if a_rest else rows.tensor.zero_point)
+        sums -= steps.sum(-1) * b_rest
+    return sums
+
+
+def _centred(x: Traced, zero: Traced | None) -> tuple[Traced, Traced | None]:
+    """As a kernel takes it, and the zero point that is left for its sums to be corrected by."""
+    if zero is None or (zero.data is not None and shares_zero(zero)):
+        return x.labelled(Quantization.single(1, zero.array().flat[0] if zero else 0)), None
+    return x.labelled(Quantization.single(1)), zero.cast(np.int32)
+
+
+@maps("ConvInteger")
+def integer_convolution(
+    x: Traced,
+    w: Traced,
+    x_zero: Traced | None = None,
+    w_zero: Traced | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Integers = (),
+    group: int = 1,
+    kernel_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Traced:
+    found = windows.slides(x.shape[2:], w.shape[2:], auto_pad, pads, strides, dilations)
+    x = x.pad({axis: slide.margins for axis, slide in enumerate(found, 2)}, x_zero or 0)
+    found = [slide._replace(before=0, after=0) for slide in found]
+    w, w_zero = signed(w, w_zero)
+    (image, x_rest), (filters, w_rest) = _centred(x, x_zero), _centred(w, w_zero)
+
+    def sums_with(w: Traced, zero: int) -> Traced:
+        result = Tensor(x.tensor.name, (), np.dtype(np.int32))
+        sums = convolve(image, w, None, found, group, result, Quantization.single(1, zero))
+        totals = (w.cast(np.int32) - zero).sum(*range(1, w.rank), keep=False).along(1, x.rank)
+        return sums - x_rest.single() * totals if x_rest else sums
+
+    sums = sums_with(w, filters.tensor.zero_point)
+    return sums - w_rest.along(1, x.rank) * sums_with(w.full(w.shape, 1), 0) if w_rest else sums
+
+
+@maps("MatMulIntegerToFloat", domain=MICROSOFT, types=(2,))
+def scaled_matmul(
+    a: Traced,
+    b: Traced,
+    a_scale: Traced,
+    b_scale: Traced,
+    a_zero: Traced | None = None,
+    b_zero: Traced | None = None,
+    bias: Traced | None = None,
+) -> Traced:
+    product = integer_matmul(a, b, a_zero, b_zero).cast(np.float32) * (a_scale * b_scale)
+    return product + bias if bias else product
+
+
+@maps("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_matmul(
+    a: Traced, b: Traced, b_scale: Traced, b_zero: Traced | None = None, bias: Traced | None = None
+) -> Traced:
+    steps, scale, zero = quantize_dynamically(a)
+    return scaled_matmul(steps, b, scale, b_scale, zero, b_zero, bias)

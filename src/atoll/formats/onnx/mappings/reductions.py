@@ -18,7 +18,7 @@ def _reduction(name: str, formula: Callable[[Traced, Reduce], Traced]) -> None:
     def reduction(
         x: Traced, axes: Traced | None = None, *, keepdims: bool = True, noop_with_empty_axes: bool = False
     ) -> Traced:
-        given = axes.integers() if axes and axes.size else [] if noop_with_empty_axes else range(x.rank)
+        given = axes.integers() if axes and not axes.empty else [] if noop_with_empty_axes else range(x.rank)
         along = sorted(set(map(x.axis, given))) if x.rank else []
         keep = keepdims or name == "ReduceLogSumExp"  # Its formula broadcasts a first result.
         result = formula(x, lambda value, operator: value.reduce(operator, along, keep) if along else value)

@@ -42,16 +42,15 @@ class Stretch(NamedTuple):
     def positions(self, x: Traced, placement: Placement) -> Traced:
         """Where each output lies in the input."""
         at, last = x.arange(self.outputs, np.float32), self.size - 1
-        length = self.size * self.scale if self.given else self.outputs
         if placement == "tf_crop_and_resize":
             if self.outputs == 1:
                 return at + (self.start + self.end) * last / 2
-            return at * ((self.end - self.start) * last) / (length - 1) + self.start * last
+            return at * ((self.end - self.start) * last) / (self.outputs - 1) + self.start * last
         if placement == "align_corners":
-            return at * last / (length - 1) if self.outputs > 1 else at
+            return at * last / at.beside(self.outputs - 1).at_least(1)
         if placement == "asymmetric" or (placement == "pytorch_half_pixel" and self.outputs == 1):
             return at / self.scale
-        shift = self.size / 2 * (1 - self.outputs / length) if placement == "half_pixel_symmetric" else 0
+        shift = (self.size - self.outputs / self.scale) / 2 if placement == "half_pixel_symmetric" else 0
         return (at + 0.5) / self.scale + (0 if placement == "tf_half_pixel_for_nn" else shift - 0.5)
 
 
@@ -59,7 +58,13 @@ def _scaled(size: int, scale: float, start: float = 0.0, end: float = 1.0) -> St
     require(0 < scale < 2**31, f"cannot resize by {scale}")
     if scale.is_integer():
         return Stretch(size, size * int(scale), None, start, end)
-    outputs = int(np.float32(size) * np.float32(scale))
+    if (
+        not isinstance(size, int)
+        and scale * (count := round(1 / scale)) >= 1
+        and np.float32(1 / count) == scale
+    ):
+        return Stretch(size, size // count, None if size % count == 0 else scale, start, end)
+    outputs = int(np.float32(int(size)) * np.float32(scale))
     exact = outputs and np.float32(outputs / size) == np.float32(scale)
     return Stretch(size, outputs, None if exact else scale, start, end)
 
@@ -95,7 +100,7 @@ def resize(
     crops = placement == "tf_crop_and_resize"
     ends = roi.array().reshape(2, -1).T.tolist() if crops and roi else [(0.0, 1.0)] * len(along)
     old = [x.shape[axis] for axis in along]
-    if sizes and sizes.size:
+    if sizes and not sizes.empty:
         found = [Stretch(n, m, None, *end) for n, m, end in zip(old, sizes.integers(), ends, strict=True)]
         if keep_aspect_ratio_policy != "stretch":
             ratio = (min if keep_aspect_ratio_policy == "not_larger" else max)(each.scale for each in found)
@@ -139,8 +144,11 @@ def _native(
         return None
     if any(each.given or each.outputs == 0 or each.size == 0 for each in stretches.values()):
         return None
+    varying = [each for each in stretches.values() if not isinstance(each.size, int)]
+    if varying and (placement == "align_corners" or any(each.outputs % each.size != 0 for each in varying)):
+        return None
     centred = placement in ("half_pixel", "half_pixel_symmetric") or (
-        placement == "pytorch_half_pixel" and all(each.outputs > 1 for each in stretches.values())
+        placement == "pytorch_half_pixel" and all(each.outputs != 1 for each in stretches.values())
     )
     if mode == "nearest":
         # atoll's own operator rounds positions differently, which whole scales do not show.

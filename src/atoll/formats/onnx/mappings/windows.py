@@ -33,6 +33,11 @@ class Slide(NamedTuple):
         return (self.before + self.size + self.after + self.extra - self.span) // self.stride + 1
 
     @property
+    def whole(self) -> int:
+        """How far `size` windows reach, which is the size of a transposed convolution's result."""
+        return (self.size - 1) * self.stride + self.span
+
+    @property
     def margins(self) -> tuple[int, int]:
         return self.before, self.after + self.extra
 
