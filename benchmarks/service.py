@@ -1,4 +1,4 @@
-"""What the service adds to a 300x300 frame: `python -m benchmarks.service`. The target is under 0.3 ms.
+"""What the service adds to a 300x300 frame: `python -m benchmarks.service`. The target is under 0.2 ms.
 
 Each frame goes in turn to a net in this process, to one in the service, to Frigate's endpoint, and to the
 least that a ZeroMQ server could be, for comparison.

@@ -45,7 +45,7 @@ class FrigateHandler:
     Models are known by their content. A name stays the same when its file is replaced, so it is only shown.
     """
 
-    name = "frigate"
+    name, shares_memory = "frigate", False
 
     def __init__(
         self, resources: Resources, model: Source | None = None, defaults: FrigateDefaults | None = None

@@ -33,6 +33,7 @@ class Handler(Protocol):
     """Called from many threads."""
 
     name: str
+    shares_memory: bool
 
     def urgency(self, header: Header) -> tuple[int, float | None]:
         """A request's priority and timeout."""
@@ -58,7 +59,7 @@ class Listener:
 
     def __init__(self, endpoint: str, handler: Handler, inbox: Ledger, mode: int) -> None:
         self._handler, self._inbox = handler, inbox
-        # There may be two listeners, and models need descriptors too.
+        # There may be two listeners, a connection may have one for its memory, and models need some too.
         self._most = host.usable_descriptors(4 * MAX_CONNECTIONS) // 4
         self._socket, self.endpoint = endpoints.listen(endpoint, mode)
         self._socket.setblocking(False)
@@ -113,7 +114,7 @@ class Listener:
     def _accept(self) -> None:
         link = OwnedSocket(fileno=self._socket.accept()[0].detach())
         try:
-            peer = Peer(Wire(link), host.origin(link))
+            peer = Peer(Wire(link, borrows=self._handler.shares_memory), host.origin(link))
         except OSError:
             return  # It has gone already.
         with self._lock:
@@ -159,6 +160,7 @@ class Listener:
         with self._lock:
             del self._peers[peer.wire.socket.fileno()]
             peer.wire.socket.close()
+        peer.wire.close()  # Outside the lock, since closing a client's file can take long.
 
     def _serve_one(self, message: _Incoming) -> None:
         if message.unread or not message.more:  # A request starts with an empty frame, and goes on.

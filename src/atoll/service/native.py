@@ -26,7 +26,7 @@ _NO_NET, _NO_CLAIM = (messages.encode({"missing": what}) for what in ("net", "cl
 
 
 class NativeHandler:
-    name = "atoll"
+    name, shares_memory = "atoll", True
 
     def __init__(self, resources: Resources, report: Callable[[], object]) -> None:
         self._store, self._report = ModelStore(resources, self.name), report
@@ -69,7 +69,7 @@ class NativeHandler:
                 errand.meter = None  # It comes again.
                 return _NO_CLAIM
             errand.request.rhythm = claim
-        inputs = messages.unpack(body or memoryview(b""), resident.takes)
+        inputs = resident.takes.views(body or memoryview(b""))
         if self._store.run(errand, resident, inputs, partial(_deliver, errand)):
             return None
         errand.meter = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -13,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from atoll.devices.service.messages import Header, TensorType
+from atoll.devices.service.messages import Header, Packing, TensorType
 from atoll.runtime.net import Net
 from atoll.runtime.stream import Stream
 from atoll.service import nets
@@ -95,8 +94,8 @@ class Resident:
         self.devices = list(dict.fromkeys(step.device for step in net.plan))
         self.initial = net.stream().state
         self.introduction = nets.introduction(key, net)
-        self.takes: list[TensorType] = [(port.shape, port.dtype) for port in net.inputs]
-        self.takes += [(value.shape, value.dtype) for value in self.initial.values()]
+        ports: list[TensorType] = [(port.shape, port.dtype) for port in net.inputs]
+        self.takes = Packing([*ports, *((value.shape, value.dtype) for value in self.initial.values())])
         self.holders: Counter[Hashable] = Counter()  # How many connections of each client.
         self.idle: dict[Charge, Stream] = {}  # Each stream has one workspace.
         self.dropped, self.dynamic = False, any(port.dynamic for port in net.outputs)
@@ -256,8 +255,7 @@ class ModelStore:
         try:
             resident = Resident(key, name, net, sources, charge)
             self._ledger.check(f"running the model {name!r}", resident.own_bytes + resident.run_bytes)
-            taken = sum(math.prod(shape) * dtype.itemsize for shape, dtype in resident.takes)
-            self._resources.inbox.check(f"a request to the model {name!r}", taken)
+            self._resources.inbox.check(f"a request to the model {name!r}", resident.takes.nbytes)
         except BaseException:
             net.close()
             raise

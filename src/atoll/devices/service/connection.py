@@ -60,6 +60,7 @@ def acquire(
 ) -> tuple[Wire, Header, memoryview]:
     """As `exchange`, for what lasts as long as its connection. That becomes the caller's."""
     wire, reply, data = _Inquiry(endpoint, control, patience).ask(header, body)
+    wire.memory = None  # It will carry no more frames.
     return wire, messages.reply_header(reply), data
 
 
@@ -80,13 +81,13 @@ class _Inquiry:
         idle = _idle.get(self._endpoint)
         if idle is None:
             idle = _idle.setdefault(self._endpoint, deque(maxlen=_MAX_IDLE))
-        losses = 0
+        losses, shares = 0, True
         while losses < _ATTEMPTS:
             try:
                 wire, fresh = idle.pop(), False
             except IndexError:
                 wire, fresh = None, True
-            wire = wire or self._connect()
+            wire = wire or self._connect(shares)
             try:
                 reply, data = self._converse(wire, header, body)
                 return wire, reply, data
@@ -96,6 +97,8 @@ class _Inquiry:
                 if not _is_loss(error):
                     raise
                 losses += fresh
+                if fresh and shares and wire.memory is not None:  # A proxy passes on no descriptor.
+                    losses, shares = losses - 1, False
         raise DeviceError(
             f"the service at {self._endpoint} stopped or hung up {_ATTEMPTS} times during one request; "
             "see its log"
@@ -113,7 +116,7 @@ class _Inquiry:
             if reply != messages.AGAIN:
                 return reply, data
 
-    def _connect(self) -> Wire:
+    def _connect(self, shares: bool) -> Wire:
         give_up = monotonic() + self._patience
 
         def pause(silence: float) -> int:
@@ -124,7 +127,7 @@ class _Inquiry:
 
         while True:
             if link := self._dial():
-                wire = Wire(link)
+                wire = Wire(link, shares=shares)
                 try:
                     wire.greet(b"REQ", f"{_MARK}-{os.getpid()}".encode(), pause)
                     return wire

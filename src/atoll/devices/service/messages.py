@@ -27,7 +27,7 @@ import numpy as np
 from atoll import errors
 from atoll.devices.service.wire import Piece
 
-VERSION = 2
+VERSION = 3
 MAX_HEADER_BYTES = 1 << 20  # Of a request.
 ALIGNMENT = 16  # Of each tensor within a frame.
 # The options that a client may choose. None of them names a file, a library or a device.
@@ -117,13 +117,17 @@ def pack(arrays: Iterable[np.ndarray]) -> list[Piece]:
     return pieces
 
 
-def unpack(frame: memoryview, types: Iterable[TensorType]) -> list[np.ndarray]:
-    """Views of the tensors in a frame."""
-    arrays, start = [], 0
-    for shape, dtype in types:
-        size = math.prod(shape) * dtype.itemsize
-        arrays.append(array(frame[start : start + size], shape, dtype))
-        start += size + -size % ALIGNMENT
-    if start != len(frame):
-        raise errors.InputError(f"the tensors take {start} bytes, not {len(frame)}")
-    return arrays
+class Packing:
+    """Where tensors of these types lie in a frame. It is worked out once, since frames repeat."""
+
+    def __init__(self, types: Iterable[TensorType]) -> None:
+        self._places, self.nbytes = [], 0
+        for shape, dtype in types:
+            self._places.append((tuple(shape), dtype, self.nbytes))
+            size = math.prod(shape) * dtype.itemsize
+            self.nbytes += size + -size % ALIGNMENT
+
+    def views(self, frame: memoryview) -> list[np.ndarray]:
+        if len(frame) != self.nbytes:
+            raise errors.InputError(f"the tensors take {self.nbytes} bytes, not {len(frame)}")
+        return [np.ndarray(shape, dtype, frame, start) for shape, dtype, start in self._places]

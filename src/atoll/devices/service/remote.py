@@ -80,9 +80,10 @@ class RemoteNet:
         self._wire, self.description, state = session.open(settings, _MEDIUM, control)
         self._reopening: _Reopening | None = None
         sizes = dict(self.description["sections"])
-        sections = messages.unpack(state, [((size,), np.dtype(np.uint8)) for size in sizes.values()])
+        sections = messages.Packing(((size,), np.dtype(np.uint8)) for size in sizes.values()).views(state)
         self.sections = dict(zip(sizes, sections, strict=True))
         self._dtypes = list(map(np.dtype, self.description["gives"]))
+        self._last: tuple[object, messages.Packing] = None, messages.Packing(())  # The latest shapes.
 
     def run(self, inputs: Sequence[np.ndarray], request: Control) -> list[np.ndarray]:
         """From the inputs and the state, the outputs and the new state, as views of one block of memory."""
@@ -96,7 +97,11 @@ class RemoteNet:
             header = messages.run_request(self.description["net"], claim, request.level, timeout)
             reply, data = exchange(session.endpoint, header, body, request, RESTART_PATIENCE)
             if not (missing := reply.get("missing")):
-                return messages.unpack(data, zip(field(reply, "shapes", list), self._dtypes, strict=True))
+                shapes, packing = self._last
+                if shapes != reply["shapes"]:
+                    packing = messages.Packing(zip(field(reply, "shapes", list), self._dtypes, strict=True))
+                    self._last = reply["shapes"], packing
+                return packing.views(data)
             if missing == "claim":
                 lost = claim
             else:  # The service has restarted, or needed the room.
