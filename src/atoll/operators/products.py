@@ -421,8 +421,7 @@ class BatchMatmul(Product):
     def infer(self, node: Node) -> Sequence[Shape | None]:
         if not self._is_plain(node):
             return super().infer(node)
-        types = ["float64"] if node.output.dtype == np.float64 else ["int8", "int32"]
-        checks.same_type(checks.typed(node.input(0), *types), node.input(1))
+        checks.same_type(checks.typed(node.input(0), "int8", "int32"), node.input(1))
         return [self.shape(node)]
 
     def expand(self, node: Node) -> list[Node] | None:
@@ -454,7 +453,7 @@ class BatchMatmul(Product):
     def _is_plain(self, node: Node) -> bool:
         """Whether no scale plays a part. Quantized bytes have kernels that give their sums."""
         has_kernel = node.derived and all(checks.kind(tensor) == QUANTIZED for tensor in node.operands)
-        return node.output.dtype == np.float64 or (node.output.dtype == np.int32 and not has_kernel)
+        return node.output.dtype == np.int32 and not has_kernel
 
     def quantize_input(self, node: Node, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if not self.adj_x:

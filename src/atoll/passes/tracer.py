@@ -174,7 +174,15 @@ class Tracer:
                 subgraph(node, "then" if condition.data.item() else "else"), arguments, node.origins
             )
         fixed = {i for i, argument in enumerate(arguments) if _is_known(argument)}
-        branches = {role: self._inner(node, role, arguments, fixed, set()) for role in ("then", "else")}
+        branches = {}
+        for role, other in (("then", "else"), ("else", "then")):
+            try:
+                branches[role] = self._inner(node, role, arguments, fixed, set())
+            except ModelError:
+                if not node.attributes.get("lenient"):
+                    raise
+                results = self.call(subgraph(node, other), arguments, node.origins)
+                return self.simplifier.guarded(results, condition, other == "then", node)
         outer = self._taken([tracer for tracer, _ in branches.values()], arguments)
         names = list(dict.fromkeys(name for tracer, _ in branches.values() for name in tracer.assigned))
         for role, (tracer, results) in branches.items():

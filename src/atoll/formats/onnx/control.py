@@ -28,7 +28,7 @@ def branch(
         f"{role}_subgraph": _graph(role, inner, [*map(inner.capture, outer)], results[role])
         for role, inner in scopes.items()
     }
-    return _add(scope, "IF", [condition, *outer], results["then"], graphs)
+    return _add(scope, "IF", [condition, *outer], results["then"], graphs | {"lenient": True})
 
 
 def loop(
