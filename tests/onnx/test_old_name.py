@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import atoll
 from tests.onnx import models
 from tests.tflite.test_old_names import EXEC, lines, run  # noqa: F401
 
@@ -58,3 +59,13 @@ def test_the_litert_drop_in_leaves_the_name_alone(run):
     source += "spec = importlib.util.find_spec('onnxruntime')\n"
     source += "print(spec is None or 'interface' not in spec.origin)"
     assert lines(run(source, sys.executable, "program.py")) == ["True"]
+
+
+@pytest.mark.slow
+def test_a_signed_package_needs_no_parser(run, tmp_path, keys):
+    atoll.compile(models.FIXED).save(tmp_path / "model.onnx", keys[0])
+    source = "import sys\nsys.modules['onnx'] = sys.modules['llvmlite'] = None\n" + PROGRAM
+    result = run(
+        source, *EXEC, "program.py", "alone", ATOLL_PUBLIC_KEY=keys[1].decode(), ATOLL_CACHE_DIR="new"
+    )
+    assert lines(result)[0] == "atoll.onnx.session -6.0"

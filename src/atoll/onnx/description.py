@@ -12,7 +12,9 @@ from atoll.onnx.values import type_name
 from atoll.store.source import Source
 
 if TYPE_CHECKING:
+    from atoll.compiler.ports import Port
     from atoll.graph import Model, Tensor
+    from atoll.runtime.net import Net
 
     # Only for the checker, since making these classes would lengthen every start.
     class ValueOutline(TypedDict):
@@ -92,6 +94,17 @@ class ModelMetadata:
 def outline_of(source: Source) -> ModelOutline:
     """Through the cache, so that a warm start parses no model."""
     return source.remember("session", lambda: _outline(source.model()))
+
+
+def outline_of_net(net: Net) -> ModelOutline:
+    """All that is known where the model cannot be parsed, as with the small wheel."""
+
+    def declared(port: Port) -> ValueOutline:
+        shape = [None if size < 0 else size for size in port.signature or port.shape]
+        return {"name": port.name, "type": port.dtype.str, "shape": None if port.dynamic else [*shape]}
+
+    inputs, outputs = list(map(declared, net.inputs)), list(map(declared, net.outputs))
+    return {"name": "", "inputs": inputs, "outputs": outputs, "about": {}, "metadata": {}}
 
 
 def _outline(model: Model) -> ModelOutline:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from _thread import allocate_lock
 from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -17,7 +18,7 @@ from atoll.errors import Error, InputError, ModelError
 from atoll.onnx import handover
 from atoll.onnx.binding import IOBinding
 from atoll.onnx.capi import onnxruntime_pybind11_state as errors
-from atoll.onnx.description import ModelMetadata, NodeArg, outline_of
+from atoll.onnx.description import ModelMetadata, NodeArg, outline_of, outline_of_net
 from atoll.onnx.options import RunOptions, SessionOptions
 from atoll.onnx.providers import CPU, ProviderOptions, Providers, accelerator, named
 from atoll.onnx.real import real_folder, real_module
@@ -189,19 +190,22 @@ class InferenceSession:
         self._source = source = Source(origin, public_key=key_for_drop_ins())
         if calls := options._unsupported():
             raise ModelError(f"atoll does not have SessionOptions.{calls[0]}")
-        outline, sizes = outline_of(source), options._sizes()
+        threads = min(options.intra_op_num_threads, MAX_THREADS)
+        self._settings: dict = {"threads": threads if threads > 0 else None}
+        self._settings |= ({"devices": ["cpu", "reference"]} if only_cpu else {}) | from_environment()
+        if source.is_package:  # It has code for shapes of its own.
+            self._net = atoll.compile(source, **self._settings)
+        outline = outline_of_net(self._net) if self._net and not find_spec("onnx") else outline_of(source)
+        sizes = options._sizes()
         self._inputs_meta = [NodeArg(each, sizes) for each in outline["inputs"]]
         self._outputs_meta = [NodeArg(each, sizes) for each in outline["outputs"]]
         self._model_meta = ModelMetadata(outline)
         self._input_names = [each.name for each in self._inputs_meta]
         self._positions = {each.name: position for position, each in enumerate(self._outputs_meta)}
-        threads = min(options.intra_op_num_threads, MAX_THREADS)
-        self._settings: dict = {"threads": threads if threads > 0 else None}
-        self._settings |= ({"devices": ["cpu", "reference"]} if only_cpu else {}) | from_environment()
         # With free sizes, compiling waits for the first run, which tells what they are like.
         if all(each._is_fixed() for each in self._inputs_meta):
-            shapes = [each.shape for each in self._inputs_meta] if sizes else None
-            self._net = net = atoll.compile(source, input_shapes=cast(None, shapes), **self._settings)
+            shapes = [cast(list[int], each.shape) for each in self._inputs_meta] if sizes else None
+            self._net = net = self._net or atoll.compile(source, input_shapes=shapes, **self._settings)
             for each, port in zip(self._outputs_meta, net.outputs, strict=True):
                 each._shape = each._shape if port.dynamic else list(port.shape)
         if path := options.optimized_model_filepath:
