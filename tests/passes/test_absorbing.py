@@ -44,3 +44,16 @@ def test_a_batch_normalisation_joins_the_product(product, reshaped):
 )
 def test_other_arithmetic_stays(make):
     assert len(after_passes(make)) == 2
+
+
+def test_taps_that_meet_only_padding_are_dropped():
+    random, dropped = np.random.default_rng(0), 0
+    for seed in range(120):
+        b, like = atoll.Builder(), {"range": (-3, 5)} if seed % 2 else {}
+        size, taps, stride, dilation = random.integers(1, [[4], [6], [3], [3]], (4, 2)).tolist()
+        x = b.input("x", (1, *size, 2), "int8" if like else "float32", **like)
+        x = b.pad(x, [(0, 0), *random.integers(0, 3, (2, 2)), (0, 0)]) if seed % 3 else x
+        convolve, weights = b.conv2d if seed % 5 else b.depthwise_conv2d, random.normal(size=(1, *taps, 2))
+        graph = checked_passes(b.build(convolve(x, weights, stride=stride, dilation=dilation, **like)))
+        dropped += graph.nodes[-1].input(1).size < weights.size
+    assert dropped > 20

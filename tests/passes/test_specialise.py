@@ -10,6 +10,7 @@ from atoll.graph import Graph, Node, Tensor
 from atoll.passes import simplifier
 from atoll.passes.order import passes, specialise
 from tests import corpus
+from tests.passes.support import checked_passes
 from tests.running import assert_same, in_litert, noise, on_defaults, on_reference, operators_of
 
 WEIGHTS = np.random.default_rng(0).uniform(-1, 1, (4, 3, 3, 4))
@@ -233,3 +234,12 @@ def test_each_pass_can_show_its_graph(caplog):
     shown = [record.getMessage() for record in caplog.records if record.name == "atoll.compiler"]
     assert len(shown) == len(passes(None, None, None)) and any("'trace'" in text for text in shown)
     assert all(node.operator in shown[0] for node in small().nodes)
+
+
+@pytest.mark.parametrize("order, pieces", [((0, 1, 2), 2), ((0, 2, 1), 4), ((0, 0, 1, 2), 3), ((1, 2), 3)])
+def test_parts_that_are_joined_in_order_are_their_whole(order, pieces):
+    b = atoll.Builder()
+    x = b.input("x", (2, 6))
+    parts = [*b.split(x, 3)[:2], b.node("SLICE", x, [0, 4], [2, 2])]
+    graph = b.build(b.concatenate([*(parts[i] for i in order), b.relu(parts[1])]))
+    assert len(checked_passes(graph).nodes[-1].inputs) == pieces

@@ -11,7 +11,7 @@ from atoll.graph import Graph, Node, Tensor
 from atoll.graph.graph import live
 from atoll.operators import Composer, is_static, lookup, operator_of
 from atoll.operators.checks import values
-from atoll.operators.products import Product
+from atoll.operators.products import Conv2D, Product
 from atoll.passes.rewrites import alike
 
 _AFFINE = ("ADD", "SUB", "MUL", "DIV")
@@ -29,6 +29,8 @@ def absorb_into_products(graph: Graph) -> list[Node]:
             _scale_and_shift(add, node, private, uses)
         elif takes_any_order(node) and uses[node.input(1)] == 1:
             _reorder_columns(add, node, private)
+        elif node.operator in ("CONV_2D", "DEPTHWISE_CONV_2D") and is_static(node):
+            _drop_idle_taps(add, node, private)
         for each in add.nodes or [node]:
             nodes.append(each)
             if len(each.outputs) == 1 and uses[each.output] <= 1 and is_static(each):
@@ -115,3 +117,37 @@ def _reorder_columns(add: Composer, node: Node, private: dict[Tensor, Node]) -> 
     add.again(
         node, add("RESHAPE", transpose.input(0), list(x.shape)), weights, *node.inputs[2:], out=node.output
     )
+
+
+def _drop_idle_taps(add: Composer, node: Node, private: dict[Tensor, Node]) -> None:
+    """On a short input, the outer taps of a filter meet nothing but padding."""
+    x, w, pad = node.input(0), node.input(1), private.get(node.input(0))
+    around = np.zeros((4, 2), int)
+    if pad is not None and pad.operator == "PAD" and pad.optional(2) is None and alike(pad.input(0), x):
+        around = np.reshape(values(pad.input(1)), (4, 2))
+        x = pad.input(0)
+    kept, margins = [slice(None)], [(0, 0)]
+    for axis, (before, _), size in zip(
+        operator_of(node, Conv2D).axes(node), around[1:3], x.shape[1:3], strict=True
+    ):
+        before += axis.before
+        travel = (axis.outputs - 1) * axis.stride
+        first = max(before - travel, 0) // axis.dilation
+        last = max(min((before + size - 1) // axis.dilation, axis.taps - 1), first)
+        kept.append(slice(first, last + 1))
+        margins.append(
+            (before - first * axis.dilation, max(travel + last * axis.dilation + 1 - before - size, 0))
+        )
+    if w.data is None or around[[0, 3]].any() or not 0 < w.data[tuple(kept)].size < w.size:
+        return
+    if not np.isfinite(w.data).all() or not x.size:
+        return
+    data = np.ascontiguousarray(w.data[tuple(kept)])
+    padded = add("PAD", x, np.array([*margins, (0, 0)], np.int32)) if np.any(margins) else x
+    shape, settings = node.output.shape, node.attributes | {"padding": "VALID"}
+    inputs = padded, replace(w, shape=data.shape, data=data), *node.inputs[2:]
+    # Fewer taps may fit in more places than the model has outputs.
+    if add.several(node.operator, *inputs, outputs=[add.like(node.output)], **settings)[0].shape == shape:
+        add.nodes[-1].outputs = node.outputs
+    else:
+        add.nodes.clear()

@@ -28,7 +28,7 @@ _PRIORITIES: list[Callable[[int, int], tuple[int, int]]] = [
     lambda wisher, size: (wisher, -size),
     lambda wisher, size: (-size, -wisher),
 ]
-# What a transpose costs for each element: if rows stay whole, if a formula reads through it, and otherwise.
+# What a transpose costs for each element: if rows stay whole, if a formula or slice reads it, and otherwise.
 _ROWS, _FUSED, _COPY = 1, 3, 4
 _LAUNCH = 64  # And what it costs in any case.
 
@@ -140,7 +140,8 @@ class _Region:
     def _reading(self, node: Node) -> int:
         if node.operator == "RESHAPE" and node.output in self.whole.flattened and node.output.rank == 2:
             return _ROWS  # A later pass can reorder the weights instead.
-        return _FUSED if self.whole.frames[node].broadcasts else _COPY
+        slices = node.operator in ("SLICE", "STRIDED_SLICE")
+        return _FUSED if slices or self.whole.frames[node].broadcasts else _COPY
 
 
 def _wide(tensor: Tensor, order: Order) -> Order:

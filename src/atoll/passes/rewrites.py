@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from atoll.graph import Node, Shape, Tensor
-from atoll.operators import Composer, Selection, operator_of
+from atoll.operators import Composer, Selection, is_static, operator_of
 from atoll.operators.assemblies import Concatenation
 from atoll.operators.gathers import Gather
 from atoll.operators.products import Conv2D
@@ -83,6 +83,29 @@ def concatenate_no_empties(node: Node, producers: Producers, add: Composer) -> T
     return None
 
 
+def concatenate_whole(node: Node, producers: Producers, add: Composer) -> Tensor | None:
+    """All the parts of a tensor in a row are that tensor, which its producer can then write in place."""
+    if (axis := joined_axis(node)) is None or any(piece.rank != node.output.rank for piece in node.operands):
+        return None
+    pieces: list[Tensor] = []
+    whole, reached, first = (
+        None,
+        0,
+        0,
+    )  # The tensor that the last pieces are the start of, and how much of it.
+    for piece in node.operands:
+        source, start, stop = _part(piece, producers.get(piece), axis)
+        if start == 0:
+            whole, first = source, len(pieces)
+        elif (source, start) != (whole, reached):
+            whole = None
+        pieces.append(piece)
+        reached = stop
+        if whole is not None and reached == whole.shape[axis]:
+            pieces[first:], whole = [whole], None
+    return add.again(node, *pieces, out=node.output) if len(pieces) < len(node.inputs) else None
+
+
 def dilated_convolution(node: Node, producers: Producers, add: Composer) -> Tensor | None:
     """Older converters write a dilated convolution as a plain one between two rearrangements."""
     convolution = producers.get(node.input(0))
@@ -135,12 +158,27 @@ def alike(first: Tensor, *others: Tensor) -> bool:
     return all(other.dtype == first.dtype and other.quantization == first.quantization for other in others)
 
 
-def _span(node: Node, axis: int) -> tuple[int, int] | None:
+def _part(piece: Tensor, node: Node | None, axis: int) -> tuple[Tensor, int, int]:
+    """What a tensor was cut from along this axis alone, and where. Any other is all of itself."""
+    if (
+        node is not None
+        and node.operator in ("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V")
+        and is_static(node)
+    ):
+        x = node.input(operator_of(node, Selection).source)
+        fits = piece.size and x.rank == piece.rank and _with(x.shape, axis, 0) == _with(piece.shape, axis, 0)
+        if fits and alike(x, piece) and (span := _span(node, axis, node.outputs.index(piece))):
+            return x, *span
+    return piece, 0, piece.shape[axis]
+
+
+def _span(node: Node, axis: int, output: int = 0) -> tuple[int, int] | None:
     """The range along `axis` that a slice takes, if it takes all of the rest, in order."""
-    operator, shape = operator_of(node, Selection), node.input(0).shape
+    operator = operator_of(node, Selection)
+    shape = node.input(operator.source).shape
     strides = [int(np.prod(shape[i + 1 :])) for i in range(len(shape))]
     whole = as_strided(np.empty(1, np.uint8), shape, strides, writeable=False)  # Never read.
-    [view] = operator.views(node, whole)
+    view = operator.views(node, whole)[output]
     start, misaligned = divmod(view.ctypes.data - whole.ctypes.data, strides[axis])
     stop = start + view.size * shape[axis] // whole.size
     wanted, view = whole[(slice(None),) * axis + (slice(start, stop),)].squeeze(), view.squeeze()
@@ -169,5 +207,6 @@ REWRITES: list[tuple[tuple[str, ...], Rewrite]] = [
     (("GATHER",), gather_as_slice),
     (("SLICE", "STRIDED_SLICE"), slice_of_concatenation),
     (("CONCATENATION",), concatenate_no_empties),
+    (("CONCATENATION",), concatenate_whole),
     (("BATCH_TO_SPACE_ND",), dilated_convolution),
 ]
