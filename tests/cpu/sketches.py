@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 
+from atoll.devices.cpu.generating import targets as generating
 from atoll.graph import Graph, Node, Tensor
 from atoll.operators import Composer
 from tests.cpu.harness import NATIVE, RUNNABLE, Trial, assert_identical
 from tests.running import on_reference
 
-TARGETS = [pytest.param(name, marks=[pytest.mark.slow] * (name != NATIVE[0])) for name in RUNNABLE]
+# These kernels use none of the dot products by which targets of one width differ.
+_WIDTHS = {generating.TARGETS[name].lanes: name for name in (*RUNNABLE, *set(NATIVE[:1]) & set(RUNNABLE))}
+TARGETS = [pytest.param(name, marks=[pytest.mark.slow] * (name != NATIVE[0])) for name in _WIDTHS.values()]
 
 
 class Sketch(Composer):

@@ -1,6 +1,5 @@
 """Whatever the reference runs has generated code, but for three obsolete operators."""
 
-import functools
 import zipfile
 
 import numpy as np
@@ -15,7 +14,7 @@ from atoll.passes.order import specialise
 from tests import corpus
 from tests.cpu.harness import NATIVE, Trial
 from tests.operators.cases import CASES
-from tests.operators.harness import assert_agree
+from tests.operators.harness import assert_agree, case, fed
 from tests.operators.sweep import FORMS, sweep
 from tests.running import on_reference
 
@@ -29,9 +28,9 @@ def declined(model):
     return {name: reason for name, reason in reasons.items() if name not in OBSOLETE}
 
 
-@functools.cache
-def swept(kind):
-    return dict(sweep(4, lambda name: name.endswith(f", {kind}") and not any(w in name for w in MISSING)))
+def test_the_cpu_takes_every_case():
+    wanted = [each for each in CASES if not any(word in f"{each} {each.outputs}" for word in MISSING)]
+    assert {str(each): reasons for each in wanted if (reasons := declined(each.model()))} == {}
 
 
 def test_the_sweep_has_every_stateless_operator():
@@ -40,16 +39,12 @@ def test_the_sweep_has_every_stateless_operator():
     assert {name for name in missing if OPERATORS[name].foldable} == set()
 
 
-def test_the_cpu_takes_every_operator_in_every_type():
-    found = {name: declined(each.model()) for kind in FORMS for name, each in swept(kind).items()}
-    assert len(found) > 1300
-    assert {name: reasons for name, reasons in found.items() if reasons} == {}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMS)
-def test_every_operator_equals_the_reference_in_every_type(kind):
-    for name, each in swept(kind).items():
+def test_the_cpu_alone_equals_the_reference_in_every_operator_and_type(kind):
+    for name, each in sweep(
+        4, lambda name: name.endswith(f", {kind}") and not any(w in name for w in MISSING)
+    ):
         print(name)
         model = each.model()
         wanted = on_reference(model).run(*each.feeds)
@@ -74,3 +69,8 @@ def test_an_obsolete_operator_gives_one_notice(name, caplog):
         np.testing.assert_array_equal(net.run(*each.feeds)[0], each.evaluate()[0])
     [notice] = caplog.messages
     assert notice.startswith(f"{name} is obsolete and runs in NumPy")
+
+
+def test_a_result_of_nothing_is_a_constant():
+    each = case("SUM", fed((3, 0)), [1])
+    assert each.run(["cpu"])[0].tolist() == [0, 0, 0]

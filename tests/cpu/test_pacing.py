@@ -50,6 +50,7 @@ KERNELS = {
     "top": top,
     "top on two threads": lambda s: top(s, 2),
     "suppression": suppression,
+    "long division": lambda s: s("FLOOR_MOD", s.given(np.full(20_000, 3e38, "f4")), 1e-30),
     "running sum": lambda s: s("CUMSUM", s.drawn((COUNT,), "f4"), 0),
     "scatter": lambda s: s("UNSORTED_SEGMENT_SUM", s.drawn((COUNT,), "f4"), s.drawn((COUNT,), "i4", 0), 10),
 }

@@ -364,7 +364,7 @@ def shapes_and_spectra():
     yield case("BROADCAST_ARGS", given([3, 1, 5]), given([4, 1]))
     yield case("RANGE", given(9), -4, -3)
     yield case("RANGE", given(0.5), 3.0, 0.3)
-    for lengths in ([1, 16], [4, 8], [8, 32]):
+    for lengths in ([1, 16], [4, 8], [8, 32], [32, 4]):
         yield case("RFFT2D", fed((2, 5, 12)), lengths, out=C64)
     for name in ("REAL", "IMAG", "COMPLEX_ABS"):
         yield case(name, fed((3, 7), C64), out=F32)

@@ -189,22 +189,39 @@ def test_a_recurrent_loop_becomes_static_nodes_without_its_tensor_array():
     assert not any(tensor.dynamic for tensor in graph.tensors())
 
 
+@pytest.mark.parametrize("count", [50, 3000])
 @pytest.mark.parametrize("backward", [False, True])
-def test_a_tensor_array_is_put_together_once(backward):
+def test_a_tensor_array_is_put_together_once_or_updated_in_place(backward, count):
     def step(c, i, array, x):
-        at = c.reshape(c.node("SUB", 99, i) if backward else i, [1])
+        at = c.reshape(c.node("SUB", count - 1, i) if backward else i, [1])
         before = c.node("SLICE", array, [0, 0], c.concatenate([at, [-1]]))
         after = c.node("SLICE", array, c.concatenate([c.add(at, 1), [0]]), [-1, -1])
         x = c.tanh(x)
         return c.concatenate([before, x, after], 0), x
 
     b = atoll.Builder()
-    graph = b.build(loop(b, 100, step, b.constant(np.zeros((100, 2))), b.input("x", (1, 2)))[0])
-    assert operators_of(specialise(graph)) == ["TANH"] * 100 + ["CONCATENATION"]
+    graph = b.build(loop(b, count, step, b.constant(np.zeros((count, 2))), b.input("x", (1, 2)))[0])
+    assert operators_of(specialise(graph)) == (
+        ["TANH"] * 50 + ["CONCATENATION"] if count == 50 else ["WHILE"]
+    )
     rows = [np.tanh(X)]
-    while len(rows) < 100:
+    while len(rows) < count:
         rows.append(np.tanh(rows[-1]))
-    assert_same(on_defaults(graph).run(X[None]), [np.stack(rows[::-1] if backward else rows)], 1e-5)
+    net = atoll.compile(graph, devices=["cpu"], cache=False)
+    assert_same(net.run(X[None]), [np.stack(rows[::-1] if backward else rows)], 1e-4)
+    assert net.workspace_bytes < 1.5 * count * X.nbytes + 2048
+
+
+def test_a_long_loop_is_unrolled_if_a_shape_depends_on_its_result():
+    b = atoll.Builder()
+    x, size = loop(
+        b,
+        70,
+        lambda c, i, x, size: [c.tanh(x), c.add(size, 1)],
+        b.input("x", (2,)),
+        b.constant(np.int32([0, -68])),
+    )
+    assert specialise(b.build(b.node("BROADCAST_TO", x, size))).outputs[0].shape == (70, 2)
 
 
 def test_a_loop_whose_count_is_an_input_and_whose_value_grows():

@@ -93,7 +93,7 @@ class If(_Flow):
 
 @register
 class While(_Flow):
-    """A loop. If its condition does not depend on the inputs, it is unrolled."""
+    """A loop. A short one whose condition does not depend on the inputs is unrolled."""
 
     name = "WHILE"
     cond_subgraph: Graph | None = None

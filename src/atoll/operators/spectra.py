@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -14,6 +15,20 @@ from atoll.operators.definition import Operator, require
 from atoll.operators.registry import register
 
 _MOST_TWIDDLES = 1 << 22
+
+
+def factors(length: int) -> tuple[int, int]:
+    """The two that are nearest to each other, the greater first."""
+    inner = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
+    return length // inner, inner
+
+
+def _rotations(steps: np.ndarray, turn: int) -> np.ndarray:
+    """Matrices of exp(-2 pi i steps / turn), with a real block of two by two in place of each element."""
+    angles = 2 * np.pi / turn * (steps % turn)
+    cosines, sines = np.cos(angles), np.sin(angles)
+    blocks = np.stack([np.stack([cosines, sines], -1), np.stack([-sines, cosines], -1)], -3)
+    return blocks.reshape(*steps.shape[:-2], 2 * steps.shape[-2], -1).astype(np.float32)
 
 
 @register
@@ -36,23 +51,27 @@ class Rfft2D(Operator):
         return [(*x.shape[:-2], lengths[0], lengths[1] // 2 + 1)]
 
     def expand(self, node: Node) -> list[Node] | None:
-        """Each row's transform, and then the columns' as matrix products."""
+        """Each row's transform, and then the columns' in two rounds of small matrix products.
+
+        With n = inner * a + b and k = p + outer * q, the first sums over a and the second over b.
+        """
         add, x, (height, width) = Composer(node), node.input(0), checks.values(node.input(1))
-        rows, bins = min(x.shape[-2], height), width // 2 + 1
-        if height == 1 or not x.size or height * rows > _MOST_TWIDDLES:
+        (outer, inner), rows, bins = factors(height), min(x.shape[-2], height), width // 2 + 1
+        if height == 1 or not x.size or 4 * (outer * outer + height * inner) > _MOST_TWIDDLES:
             return None
-        used = add("SLICE", x, [0] * x.rank, [*x.shape[:-2], rows, -1])
-        spectra = add(
-            self.name, add("RESHAPE", used, [-1, 1, x.shape[-1]]), [1, width], out=add.like(node.output)
-        )
-        parts = add("RESHAPE", add("BITCAST", spectra, out=add.like(x)), [-1, rows, 2 * bins])
-        angles = 2 * np.pi / height * (np.outer(np.arange(height), np.arange(rows)) % height)
-        even, odd = (
-            add("RESHAPE", add("BATCH_MATMUL", wave(angles).astype(np.float32), parts), [-1, 2])
-            for wave in (np.cos, np.sin)
-        )
-        pairs = add("ADD", even, add("MUL", add("REVERSE_V2", odd, [1]), [1.0, -1.0]))
-        add("RESHAPE", add("BITCAST", pairs, out=add.like(spectra)), list(node.output.shape), out=node.output)
+        used = add("RESHAPE", add("SLICE", x, [0] * x.rank, [*x.shape[:-2], rows, -1]), [-1, 1, x.shape[-1]])
+        spectra = add(self.name, used, [1, width], out=add.like(node.output))
+        z = add("RESHAPE", add("BITCAST", spectra, out=add.like(x)), [-1, rows, bins, 2])
+        if rows < height:
+            z = add("PAD", z, [[0, 0], [0, height - rows], [0, 0], [0, 0]])
+        p, b = np.arange(outer)[:, None], np.arange(inner)
+        z = add("TRANSPOSE", add("RESHAPE", z, [-1, outer, inner, bins, 2]), [0, 1, 4, 2, 3])
+        z = add("BATCH_MATMUL", _rotations(p * p.T, outer), add("RESHAPE", z, [-1, 2 * outer, inner * bins]))
+        blocks = _rotations((p + outer * b)[:, :, None] * b, height).reshape(outer, 2 * inner, inner, 2)
+        second = blocks.swapaxes(2, 3).reshape(outer, 2 * inner, 2 * inner)
+        z = add("BATCH_MATMUL", second, add("RESHAPE", z, [-1, outer, 2 * inner, bins]))
+        z = add("TRANSPOSE", add("RESHAPE", z, [-1, outer, inner, 2, bins]), [0, 2, 1, 4, 3])
+        add("RESHAPE", add("BITCAST", z, out=add.like(spectra)), list(node.output.shape), out=node.output)
         return add.nodes
 
     def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:

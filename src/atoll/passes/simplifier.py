@@ -14,6 +14,7 @@ from atoll.graph.graph import live
 from atoll.operators import Composer, deferred
 from atoll.operators.control import subgraph
 from atoll.operators.scans import Scan
+from atoll.passes.arrays import set_row
 from atoll.passes.levels import keep_levels
 
 MAX_STEPS = 1_000_000  # Nodes handled in all, with branches inlined and operators expanded.
@@ -153,13 +154,14 @@ class Simplifier:
         static = not any(tensor.dynamic for tensor in node.outputs)
         if static and not any(tensor.size for tensor in node.outputs):
             return [np.empty(tensor.shape, tensor.dtype) for tensor in node.outputs]
-        if any(tensor.data is None for tensor in node.operands):
+        if any(tensor.data is None and (tensor.size or tensor.dynamic) for tensor in node.operands):
             values = operators.fold(node)
             return values if values is not None and self._budget.affords(node) else None
         if not self._budget.affords(node):
             return None
         try:
-            return operators.evaluate(node, [None if t is None else t.data for t in node.inputs])
+            arrays = [t and (np.empty(t.shape, t.dtype) if t.data is None else t.data) for t in node.inputs]
+            return operators.evaluate(node, arrays)
         except InputError as error:
             raise ModelError(str(error)) from None
 
@@ -171,6 +173,8 @@ class Simplifier:
                     result = rewrite(node, self._producers, add)
                     if result is not None:
                         return self._add_all(add.nodes, [result])
+        elif (result := set_row(node, self._producers, add := Composer(node))) is not None:
+            return self._add_all(add.nodes, [result])
         parts = operators.expand(node)
         if parts is None:
             return None

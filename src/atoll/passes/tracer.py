@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -21,7 +21,8 @@ from atoll.passes.variables import Handle, Variables
 
 FOLDED_BYTES = 256 << 20  # What folding may make in all, beside a few widened copies of the constants.
 FOLDED_COPIES = 12
-UNROLLED_ITERATIONS = 2048  # Of one loop.
+UNROLLED_ITERATIONS = 2048  # Of one loop, if that is the only way to settle its shapes.
+ROLLED_ITERATIONS = 64  # Any other loop of more stays a loop, so that compiling does not grow with its turns.
 UNROLLED_STEPS = 65_536  # Nodes that unrolling may handle in one model, those that fold included.
 
 # What a branch or loop takes from outside: an input by its position, or a variable by its name.
@@ -39,6 +40,7 @@ class Tracing:
     unroll_until: int | None = None
     constants: dict[Tensor, Tensor] = field(default_factory=dict)
     initialised: set[Graph] = field(default_factory=set)
+    unread: set[Tensor] = field(default_factory=set)  # Results of loops that nothing uses.
 
 
 class Tracer:
@@ -69,6 +71,7 @@ class Tracer:
                 return self.read(self.tracing.variables.name(tensor), like)
             return self._constant(tensor)
 
+        used = set[Tensor]()
         for source in graph.nodes:
             updates = _updates(source, value)
             node = Node(
@@ -78,6 +81,10 @@ class Tracer:
                 dict(source.attributes),
                 source.origins if origins is None else origins,
             )
+            if source.operator == "WHILE":
+                used = used or {*graph.outputs, *(t for each in graph.nodes for t in each.operands)}
+                pairs = zip(source.outputs, node.outputs, strict=False)
+                self.tracing.unread.update(new for old, new in pairs if old not in used)
             results = self._trace(node)
             values.update(zip(source.outputs, results, strict=False))
             for position, result in zip(updates, results[len(source.outputs) :], strict=True):
@@ -199,7 +206,7 @@ class Tracer:
         before = dict(self.assigned)
         with self._unrolling() as until:
             values = node.operands
-            for _ in range(UNROLLED_ITERATIONS + 1):
+            for turn in range(UNROLLED_ITERATIONS + 1):
                 if self.tracing.budget.steps >= until:
                     break
                 self.tracing.budget.step()
@@ -209,9 +216,30 @@ class Tracer:
                     break
                 if not holds[0].data.item():
                     return values
+                if turn == ROLLED_ITERATIONS and (rolled := self._rolled(node, values, before)):
+                    return rolled
                 values = self.call(subgraph(node, "body"), values, node.origins)
         self.assigned = before  # The nodes made so far are left for dead.
         return self._loop(node)
+
+    def _rolled(self, node: Node, values: list[Tensor], before: dict[Key, Tensor]) -> list[Tensor] | None:
+        """The results of the loop kept whole, unless only unrolling settles some shape or value."""
+        for first, value, output in zip(node.operands, values, node.outputs, strict=False):
+            if value.data is not None and value is not first and output not in self.tracing.unread:
+                return None
+        unrolled, self.assigned, count = self.assigned, dict(before), len(self.simplifier.nodes)
+        with suppress(ModelError):
+            results = self._loop(node)
+            made = [
+                each
+                for loop in self.simplifier.nodes[count:]
+                for graph in loop.subgraphs
+                for each in graph.nodes
+            ]
+            if all(map(operators.is_static, made)) and not any(tensor.dynamic for tensor in results):
+                return results
+        self.assigned = unrolled
+        return None
 
     @contextmanager
     def _unrolling(self) -> Iterator[int]:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from atoll.devices.fusion.language import F32, F64, I32, Value
 from atoll.devices.fusion.steps import Table, costs
 from atoll.devices.fusion.vectors import Vectors
@@ -109,3 +111,26 @@ def wide_magnitude(v: Vectors, real: Value, imaginary: Value) -> Value:
     )
     real, imaginary = real * scale, imaginary * scale
     return v.sqrt(real * real + imaginary * imaginary) / scale
+
+
+def _part_type(dtype: np.dtype) -> np.dtype:
+    return F32 if dtype.itemsize == 8 else F64
+
+
+@costs(4)
+def complex_of(v: Vectors, real: Value, imaginary: Value, dtype: np.dtype) -> Value:
+    """Each pair as one element of the type that carries it."""
+    order = [lane + part * real.lanes for lane in range(real.lanes) for part in range(2)]
+    return real.to(_part_type(dtype)).shuffle(order, imaginary.to(_part_type(dtype))).view(dtype)
+
+
+@costs(14)
+def complex_product(v: Vectors, a: Value, b: Value) -> Value:
+    x, y, lanes = a.view(_part_type(a.dtype)), b.view(_part_type(a.dtype)), range(2 * a.lanes)
+    straight = x.shuffle([lane & ~1 for lane in lanes]) * y
+    crossed = x.shuffle([lane | 1 for lane in lanes]) * y.shuffle([lane ^ 1 for lane in lanes])
+    mixed = [lane + lane % 2 * len(lanes) for lane in lanes]
+    return (straight - crossed).shuffle(mixed, straight + crossed).view(a.dtype)
+
+
+UNEVEN = (quotient, modulo, whole_power, angle, bucket)  # Their time depends much on the type or the data.

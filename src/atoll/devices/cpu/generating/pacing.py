@@ -12,19 +12,41 @@ from contextlib import contextmanager
 
 from atoll.devices.cpu.generating.batches import Batch
 from atoll.devices.cpu.generating.costs import SLICE
+from atoll.devices.cpu.generating.kernels.elementwise import ElementwiseKernel
+from atoll.devices.cpu.generating.kernels.reduction import Reduction
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.cpu.running.interface import Frame
 from atoll.devices.fusion.kernel import Launch, ceiling
 from atoll.devices.fusion.language import Pointer, Value
+from atoll.devices.fusion.plain_steps import UNEVEN
+from atoll.devices.fusion.steps import long_formula
 
 LONG_TASK = 3 * SLICE
+_WORST_ESTIMATE = 100
+_CACHED_BYTES = 1 << 20
 _BETWEEN_PAUSES = 40_000  # Instructions. Even if every tenth waits for memory, they take well under 1 ms.
 
 
 def long_launches(batches: Sequence[Batch], threads: int) -> Iterator[Launch]:
     for batch in batches:
-        long = batch.cycles > LONG_TASK * ceiling(batch.tasks, threads)
-        yield from (launch for launch in batch.launches if long or launch.kernel.erratic)
+        task = batch.cycles / ceiling(batch.tasks, threads)
+        for launch in batch.launches:
+            if launch.kernel.erratic or task * (_WORST_ESTIMATE if _is_uneven(launch) else 1) > LONG_TASK:
+                yield launch
+
+
+def _is_uneven(launch: Launch) -> bool:
+    """Whether it may take many times its estimate, by wide types, long functions or reads from far apart."""
+    kernel = launch.kernel
+    if not isinstance(kernel, ElementwiseKernel | Reduction):
+        return False
+    steps = (kernel.recipe if isinstance(kernel, ElementwiseKernel) else kernel.body).steps
+    names = {step.settings[0] for step in steps if step.function is long_formula}
+    functions = bool(names & {"POW", "SIN", "COS"}) or any(step.function in UNEVEN for step in steps)
+    return functions or any(
+        view.reach * view.dtype.itemsize > _CACHED_BYTES if view.reach else view.dtype.itemsize >= 8
+        for view in launch.views
+    )
 
 
 @contextmanager

@@ -200,10 +200,7 @@ def cast(low: Lowering, node: Node) -> None:
 
 def complex_part(low: Lowering, tensor: Tensor, part: int) -> View:
     view = low.view(tensor)
-    return view if view.dtype == F32 else part_of(view, part)  # Its producer may have made only what is read.
-
-
-def part_of(view: View, part: int) -> View:
-    """The real or the imaginary parts."""
+    if view.dtype == F32:  # Its producer saw that only the real part is read.
+        return view
     dtype, strides = np.dtype(f"f{view.dtype.itemsize // 2}"), tuple(2 * stride for stride in view.strides)
     return view._replace(dtype=dtype, strides=strides, offset=2 * view.offset + part)

@@ -8,16 +8,10 @@ from atoll.devices.fusion.expressions import Term
 from atoll.devices.fusion.language import F32
 from atoll.devices.fusion.lowering import elementwise, terms
 from atoll.devices.fusion.lowering.context import Lowering
-from atoll.devices.fusion.lowering.elementwise import complex_part, part_of
+from atoll.devices.fusion.lowering.elementwise import complex_part
+from atoll.devices.fusion.lowering.tensors import carrier
 from atoll.devices.fusion.lowering.terms import apply
-from atoll.graph import Node, Tensor
-
-
-def _joined(low: Lowering, y: Tensor, *parts: Term) -> None:
-    out = low.values[y] = low.placement.place(y)
-    for number, term in enumerate(parts):
-        target = part_of(out, number)
-        low.store(apply(steps.convert, term, dtype=target.dtype), target)
+from atoll.graph import Node
 
 
 @lowers("REAL", "IMAG")
@@ -41,17 +35,19 @@ def _product_refusal(node: Node) -> str | None:
 def multiply(low: Lowering, node: Node) -> None:
     if (y := node.output).dtype.kind != "c":
         return elementwise.elementwise(low, node)
-    a, b, c, d = (complex_part(low, x, part).broadcast(y.shape) for x in node.operands for part in range(2))
-    real = apply(steps.subtract, apply(steps.multiply, a, c), apply(steps.multiply, b, d))
-    _joined(low, y, real, apply(steps.add, apply(steps.multiply, a, d), apply(steps.multiply, b, c)))
+    low.define(
+        y, apply(plain_steps.complex_product, *(low.view(x).broadcast(y.shape) for x in node.operands))
+    )
 
 
 @lowers("CAST", unless=lambda node: elementwise.cast_refusal(node, makes_complex=True))
 def cast(low: Lowering, node: Node) -> None:
     x, y = node.input(0), node.output
     if y.dtype.kind != "c":
-        elementwise.cast(low, node)
-    elif x.dtype.kind == "c":
-        _joined(low, y, complex_part(low, x, 0), complex_part(low, x, 1))
+        return elementwise.cast(low, node)
+    parts: list[Term]
+    if x.dtype.kind == "c":
+        parts = [complex_part(low, x, 0), complex_part(low, x, 1)]
     else:
-        _joined(low, y, terms.to_stored(low, low.term(x), x, x.size), terms.filled(low, 0.0, y.size))
+        parts = [terms.to_stored(low, low.term(x), x, x.size), terms.filled(low, 0.0, y.size)]
+    low.define(y, apply(plain_steps.complex_of, *parts, dtype=carrier(y)))

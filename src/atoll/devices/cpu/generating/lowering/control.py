@@ -41,6 +41,11 @@ def _jump(low: Lowering, to: object, unless: View | None = None) -> None:
     low.launch(Jump(0), [unless or low.constant(np.False_)], jumps_to=to)
 
 
+def fence(low: Lowering) -> None:
+    """All that came before has ended before anything later begins."""
+    low.launch(Jump(0), [low.constant(np.True_)])
+
+
 def _land(low: Lowering, label: object) -> None:
     low.launch(Jump(0), [low.constant(np.True_)], lands=label)
 
@@ -87,7 +92,7 @@ def loop(low: Lowering, node: Node) -> None:
     lower_into(low.shared, subgraph(node, "cond"), values, [condition])
     _jump(low, end, unless=condition)
     lower_into(low.shared, body, values, following)
-    _land(low, object())  # Or a band, whose tasks overlap, could join the body to these copies.
+    fence(low)  # Or a band, whose tasks overlap, could join the body to these copies.
     for source, target in zip(following, values, strict=True):
         low.store(source, target)
     _jump(low, start)

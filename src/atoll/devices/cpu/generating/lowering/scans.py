@@ -7,6 +7,7 @@ import numpy as np
 from atoll.devices.cpu.generating.kernels.jump import Count, Jump
 from atoll.devices.cpu.generating.kernels.prefix import Prefix
 from atoll.devices.cpu.generating.lowering.context import lowers
+from atoll.devices.cpu.generating.lowering.control import fence
 from atoll.devices.cpu.generating.lowering.graphs import lower_into, refusal
 from atoll.devices.cpu.generating.lowering.scatters import scatter
 from atoll.devices.fusion.language import I32
@@ -67,7 +68,7 @@ def repeat(low: Lowering, node: Node) -> None:
     for row, result, offset in zip(written[len(states) :], results, offsets[len(sequences) :], strict=True):
         scatter(low, offset, row, result.spliced(0))
     if not results:  # Or a band, whose tasks overlap, could join the step to these copies.
-        low.launch(Jump(0), [low.constant(np.True_)])
+        fence(low)
     for new, state in zip(written, states, strict=False):
         low.store(new, state)
     low.launch(Count(0), [low.constant(np.array([*moves, -1], I32)), counters], jumps_to=start, turns=length)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from atoll.devices.cpu.generating.lowering.context import lowers
@@ -16,18 +14,14 @@ from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
 from atoll.operators import lookup
 from atoll.operators.selections import Relabel
+from atoll.operators.spectra import factors
 
 _MOST_WEIGHTS = 1 << 22
 
 
-def _factors(length: int) -> tuple[int, int]:
-    inner = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
-    return length // inner, inner
-
-
 def _refusal(node: Node) -> str | None:
     height, length = np.ravel(node.input(1).data).tolist()  # type: ignore[arg-type]
-    outer, inner = _factors(length)
+    outer, inner = factors(length)
     if height != 1:
         return "generated code transforms only single rows"
     return "its length has no small factors" if outer * outer + 2 * length * inner > _MOST_WEIGHTS else None
@@ -46,7 +40,7 @@ def real_transform(low: Lowering, node: Node) -> None:
     """
     x, y = node.input(0), node.output
     length = int(np.ravel(node.input(1).data)[1])  # type: ignore[arg-type]
-    (outer, inner), rows, bins = _factors(length), y.size // y.shape[-1], y.shape[-1]
+    (outer, inner), rows, bins = factors(length), y.size // y.shape[-1], y.shape[-1]
     used = min(x.shape[-1], length)
     samples = low.fit(low.view(x).slice(x.rank - 2, 0, 1).slice(x.rank - 1, 0, used), (rows, used))
     depth = ceiling(used, inner)
@@ -73,8 +67,8 @@ def real_transform(low: Lowering, node: Node) -> None:
         count, sign = ceiling(bins - start, outer), np.array(signs)[:, None, None]
         numbers = sign * p[start:stop, None, None, None] + outer * (np.arange(count)[:, None] + (sign < 0))
         twiddles = np.exp(-2j * np.pi / length * (numbers * np.arange(inner) % length))
-        factors = np.stack([twiddles, 1j * sign * twiddles][: len(signs)], axis=3)
-        matrices = np.stack([factors.real, factors.imag][: 2 - real_only], axis=3)
+        rotated = np.stack([twiddles, 1j * sign * twiddles][: len(signs)], axis=3)
+        matrices = np.stack([rotated.real, rotated.imag][: 2 - real_only], axis=3)
         inputs = parts.slice(1, start, stop - start).spliced(2, (len(signs), (half - 1) * inner), (inner, 1))
         sums = View.new((rows, stop - start, len(signs), count), spectrum.dtype)
         floats = View(sums.buffer, F32, (sums.buffer.nbytes // 4,), (1,))
