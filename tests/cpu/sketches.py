@@ -34,9 +34,9 @@ class Sketch(Composer):
             tensor.name = f"out{number}"
         return Graph(list(self.fed), list(outputs), self.nodes)
 
-    def check(self, outputs, target, tolerance=0.0, threads=1):
+    def check(self, outputs, target, tolerance=0.0, **settings):
         graph, inputs = self.graph(outputs), list(self.fed.values())
-        wanted, trial = on_reference(graph).run(*inputs), Trial(graph, target, threads=threads)
+        wanted, trial = on_reference(graph).run(*inputs), Trial(graph, target, **settings)
         for _ in range(2):
             assert_identical(trial.run(*inputs), wanted, tolerance)
         return wanted

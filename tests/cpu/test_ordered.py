@@ -114,3 +114,56 @@ def test_a_scan_swaps_states_and_reads_outer_values(length, reverse):
     looped = Trial(source, NATIVE[0], loop_timeout=1e-9)  # A loop that has a count never times out.
     assert_identical(looped.run(*s.fed.values()), [totals, x.sum(1, dtype="i4"), a, b])
     s.check(outputs, NATIVE[0])
+
+
+@pytest.mark.parametrize("settings", [{"threads": 3}, {"fuse": False}])
+def test_each_kernel_between_others_that_share_its_memory(settings):
+    """Inputs are strided views or expressions, outputs lie in a join, and levels are held in other types."""
+    s, levels = Sketch(), Quantization.single(0.5, 3)
+    x = s("TRANSPOSE", s("NEG", s.drawn((96, 700), "i1", -99, 99, levels)), [1, 0])
+    rows = s("REVERSE_V2", s("DEQUANTIZE", x, out=s.tensor("f4")), [1])
+    best, places = s.several("TOPK_V2", s("MUL", rows, rows), 96, outputs=[s.like(rows), s.tensor("i4")])
+    floats = [
+        s("ADD", best, 1.0),
+        s("CUMSUM", s("ABS", rows), 1, reverse=True),
+        s("SCATTER_INTO", s("NEG", rows), places, best, axis=1, combine="MAXIMUM"),
+        s("GATHER_ELEMENTS", rows, s("SUB", 95, places), axis=1),
+        s("MATRIX_SET_DIAG", s("NEG", rows), s("REDUCE_MAX", rows, [0])),
+        s("FLOOR_MOD", rows, 2.5),
+        s("BITCAST", s("BITCAST", rows, out=s.tensor("u1")), out=s.like(rows)),
+    ]
+    [stacked], _ = scan(
+        s,
+        lambda add, row, state: ([top := add("MAXIMUM", *row, *state)], [top]),
+        [x],
+        [s("REDUCE_MIN", x, [0])],
+    )
+    quantized = [
+        stacked,
+        s.several("TOPK_V2", x, 96, outputs=[s.like(x), s.tensor("i4")])[0],
+        s("SCATTER_INTO", x, places, s("ABS", x), axis=1),
+        s("REVERSE_SEQUENCE", x, s.drawn((700,), "i4", 0, 96)),
+    ]
+    joined = s("CONCATENATION", *quantized, axis=1)
+    weights = s.constant(s.random.integers(-127, 127, (5, 4 * 96)).astype("i1"), Quantization.single(1e-3))
+    outputs = [s("CONCATENATION", *floats, axis=1), s("FULLY_CONNECTED", joined, weights), s("ABS", joined)]
+    s.check(outputs, NATIVE[0], **settings)
+
+
+def test_scalars_and_single_elements():
+    s = Sketch()
+    x, one, none = s.drawn((), "f4"), s.drawn((1,), "f4"), np.zeros(0, "i4")
+    outputs = [
+        s("DYNAMIC_UPDATE_SLICE", x, s("NEG", x), none),
+        s("DILATE", x, none, 2.0),
+        s("REDUCE_WINDOW", x, 1.0, none, none, none),
+        s("CUMSUM", one, 0, exclusive=True),
+        s("MATRIX_DIAG", one),
+        s("BITCAST", x, out=s.tensor("i2")),
+        s("BUCKETIZE", x, out=s.tensor("i4"), boundaries=(0.0,)),
+        s("SCATTER_ND", s.drawn((1,), "i4", 0, 2), x, [3], out=s.like(x)),
+        s("SCATTER_ND", np.zeros((1, 0), "i4"), one, none, out=s.like(x)),
+        s("UNSORTED_SEGMENT_SUM", one, s.drawn((), "i4", 0, 1), 2),
+        *s.several("TOPK_V2", one, 1, outputs=[s.like(x), s.tensor("i4")]),
+    ]
+    s.check(outputs, NATIVE[0])

@@ -221,7 +221,12 @@ class Driver:
         """pause(frame, scratch): attend from a kernel on the caller's thread. Gives whether to stop."""
         frame = v.parameters[0].pointer()
         with v.when(v.parameters[1] == frame[Frame.SCRATCH]), self._when_due(v, frame):
+            board, threads = frame[Frame.BOARD], v.local(0)
+            with v.when(board != 0):  # Workers begin no task of a run that is paused.
+                threads[0] = (board.pointer() + Board.THREADS).update("xchg", 0)
             v.call(self.attend, frame)
+            with v.when(board != 0):
+                (board.pointer() + Board.THREADS).update("xchg", threads[0])
         v.finish((frame + Frame.STOPPED).read())
 
     def _share(self, v: Vectors) -> None:
@@ -262,7 +267,7 @@ class Driver:
         frame = v.parameters[0].pointer()
         control, stages = frame[Frame.CONTROL], frame[Frame.STAGES].pointer()
         rank, owned = v.local(1), v.local(0)
-        frame[Frame.PAUSE], frame[Frame.STOPPED] = v.address_of(self.pause), 0
+        frame[Frame.PAUSE], frame[Frame.STOPPED], frame[Frame.BOARD] = v.address_of(self.pause), 0, 0
         with v.when(control != 0):
             rank[0] = v.minimum(v.maximum(control.pointer()[1], 0), 2)
         board = frame[Frame.POOL].pointer() + PoolWords.BOARDS + rank[0] * Board.WORDS
@@ -283,6 +288,7 @@ class Driver:
             # While another run of this priority has the workers, this one goes on alone.
             with v.when(wanted & (owned[0] == 0)), v.when((board + Board.OWNED).swap(0, 1)):
                 owned[0], board[Board.FRAME], board[Board.SPIN] = 1, frame.address(), frame[Frame.SPIN]
+                frame[Frame.BOARD] = board.address()
             shared = wanted & (owned[0] != 0)
             with v.when(shared), v.when(v.call(self.share, frame, board, first, end) != 0):
                 finish(1)

@@ -14,7 +14,7 @@ from typing import TypedDict
 from atoll.system.calls import FUNCTIONS, SEMAPHORE_WORDS
 
 # Code runs only where this is the same as where it was generated. Raise it with any change to this file.
-VERSION = 3
+VERSION = 4
 
 
 class Description(TypedDict):
@@ -93,7 +93,8 @@ class Frame:
     ARRAYS, INPUT_COUNT, OUTPUT_COUNT, REPORT, JUMPS, LOOP_NANOSECONDS = range(12, 18)
     CONTROL, CONTROL_OBJECT, THREAD_STATE, FAULT = range(2 * LINE, 2 * LINE + 4)
     LENGTHS, MOST_OPEN = FAULT + 1, 3  # Of the first few inputs, which alone may be open-ended.
-    PAUSE, STOPPED = range(3 * LINE - 2, 3 * LINE)  # The function that long kernels call, and its answer.
+    # The function that long kernels call, its answer, and the board that the run holds, if any.
+    PAUSE, STOPPED, BOARD = range(3 * LINE - 3, 3 * LINE)
     SHARES = 3 * LINE
     TIMED_OUT = -1  # As a fault. The others count from 1 among the program's messages.
     BASES = SHARES + MAX_THREADS  # The addresses that operands count from.

@@ -40,7 +40,7 @@ class Suppression(Kernel):
     soft: bool
 
     def _room(self, lanes: int) -> int:
-        return ceiling(self.limit, lanes) * lanes
+        return ceiling(min(self.limit, self.boxes * self.classes), lanes) * lanes
 
     def notes(self, lanes: int) -> int:
         """Words for the kept boxes, for each class's count, and for how many each candidate has met."""

@@ -15,7 +15,7 @@ from atoll.devices.fusion.lowering import terms
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.gathers import checked_offsets, flat_offsets, index_refusal
 from atoll.devices.fusion.lowering.moves import mixed
-from atoll.devices.fusion.lowering.tensors import zero_point
+from atoll.devices.fusion.lowering.tensors import carrier, zero_point
 from atoll.devices.fusion.lowering.terms import apply
 from atoll.devices.fusion.views import View, merged
 from atoll.graph import Node, Tensor
@@ -53,7 +53,13 @@ def _in_terms_of(low: Lowering, tensor: Tensor, y: Tensor) -> View:
     return view if tensor.data is None else view._replace(zero=zero_point(y))
 
 
-@lowers(ScatterInto, unless=index_refusal, takes_expressions=True)
+def _refusal(node: Node) -> str | None:
+    if operator_of(node, ScatterInto).combine != "NONE" and carrier(node.output) != node.output.dtype:
+        return f"generated code has no arithmetic on {node.output.dtype}"
+    return index_refusal(node)
+
+
+@lowers(ScatterInto, unless=_refusal, takes_expressions=True)
 def scatter_into(low: Lowering, node: Node) -> None:
     operator, (x, indices, updates) = operator_of(node, ScatterInto), node.operands
     out = _begun(low, node, low.term(x))
