@@ -243,3 +243,23 @@ def test_parts_that_are_joined_in_order_are_their_whole(order, pieces):
     parts = [*b.split(x, 3)[:2], b.node("SLICE", x, [0, 4], [2, 2])]
     graph = b.build(b.concatenate([*(parts[i] for i in order), b.relu(parts[1])]))
     assert len(checked_passes(graph).nodes[-1].inputs) == pieces
+
+
+@pytest.mark.parametrize(
+    "places, joined",
+    [
+        (np.mgrid[1:2], True),
+        (np.mgrid[0:3, 1:3], True),
+        (np.mgrid[1:3, 0:2, 2:5], True),
+        (np.mgrid[0:3, 0:4], True),
+        (np.mgrid[0:3, 0:4:2], False),
+        (np.array([[0, 0, 1, 1], [0, 1, 1, 1]]), False),
+        (np.array([[2, 1]]), False),
+    ],
+)
+def test_an_assignment_to_a_slice_is_no_scatter(places, joined):
+    b, indices = atoll.Builder(), np.moveaxis(np.atleast_2d(places), 0, -1)
+    x = b.input("x", (3, 4, 5))
+    updates = b.input("updates", indices.shape[:-1] + x.shape[indices.shape[-1] :])
+    graph = checked_passes(b.build(b.node("SCATTER_INTO", x, indices, updates)))
+    assert ("SCATTER_INTO" not in operators_of(graph)) == joined

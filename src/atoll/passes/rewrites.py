@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right
 from itertools import accumulate
 
@@ -13,11 +14,13 @@ from atoll.operators import Composer, Selection, is_static, operator_of
 from atoll.operators.assemblies import Concatenation
 from atoll.operators.gathers import Gather
 from atoll.operators.products import Conv2D
+from atoll.operators.scatters import ScatterInto
 from atoll.passes.simplifier import Rewrite
 
 Producers = dict[Tensor, Node]
 
 DEEPEST_LIST = 64  # How far a slice is followed into concatenations of concatenations.
+LARGEST_REST = 32  # Times the part of a tensor that a scatter replaces.
 
 
 def reshape_once(node: Node, producers: Producers, add: Composer) -> Tensor | None:
@@ -104,6 +107,32 @@ def concatenate_whole(node: Node, producers: Producers, add: Composer) -> Tensor
         if whole is not None and reached == whole.shape[axis]:
             pieces[first:], whole = [whole], None
     return add.again(node, *pieces, out=node.output) if len(pieces) < len(node.inputs) else None
+
+
+def scatter_as_concatenation(node: Node, producers: Producers, add: Composer) -> Tensor | None:
+    """PyTorch writes an assignment to a slice as a scatter, with a constant index for each element."""
+    (x, indices, updates), scatter = node.operands, operator_of(node, ScatterInto)
+    plain = scatter.axis is None and scatter.combine == "NONE" and alike(x, updates, node.output)
+    # A scatter may write in place, so a small one is not worth a copy of all the rest.
+    if indices.data is None or not plain or not 0 < x.size <= updates.size * LARGEST_REST:
+        return None
+    rows = indices.data.reshape(-1, indices.shape[-1]).astype(np.int64)
+    starts, stops, counts = rows[0].tolist(), (rows[-1] + 1).tolist(), rows[-1] + 1 - rows[0]
+    if min(*starts, *counts) < 0 or math.prod(counts.tolist()) != len(rows):
+        return None
+    if not np.array_equal(rows - rows[0], np.indices(counts).reshape(len(counts), -1).T):
+        return None
+    around = [x]
+    for axis, span in enumerate(zip(starts, stops, strict=True)):
+        around.append(_sliced(add, around[-1], axis, *span))
+    result = add("RESHAPE", updates, list(around.pop().shape))
+    for axis, old in reversed(list(enumerate(around))):
+        before, after = (
+            _sliced(add, old, axis, 0, starts[axis]),
+            _sliced(add, old, axis, stops[axis], x.shape[axis]),
+        )
+        result = add("CONCATENATION", before, result, after, axis=axis)
+    return result
 
 
 def dilated_convolution(node: Node, producers: Producers, add: Composer) -> Tensor | None:
@@ -208,5 +237,6 @@ REWRITES: list[tuple[tuple[str, ...], Rewrite]] = [
     (("SLICE", "STRIDED_SLICE"), slice_of_concatenation),
     (("CONCATENATION",), concatenate_no_empties),
     (("CONCATENATION",), concatenate_whole),
+    (("SCATTER_INTO",), scatter_as_concatenation),
     (("BATCH_TO_SPACE_ND",), dilated_convolution),
 ]
