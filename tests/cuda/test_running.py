@@ -266,7 +266,7 @@ try:
 except atoll.DeviceError as error:
     print(error)
 """
-    assert "install atoll[cuda]" in python(code)
+    assert "pip install cuda-bindings" in python(code)
 
 
 @pytest.mark.parametrize(

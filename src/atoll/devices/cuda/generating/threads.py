@@ -26,17 +26,20 @@ class Pascal(Vectors):
     tensor_cores: ClassVar[bool] = False
 
     def __init__(self, module: ir.Module, name: str, parameters: int, threads: int) -> None:
-        self.function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ADDRESS] * parameters), name)
-        self.function.calling_convention = "ptx_kernel"
+        super().__init__(module, name, parameters)
         module.add_named_metadata(
             "nvvm.annotations", [self.function, "maxntidx", ir_constant(threads, I32, 1)]
         )
-        self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.thread, self.block = (
             self.intrinsic(f"llvm.nvvm.read.ptx.sreg.{register}.x", dtype=U32, lanes=1)
             for register in ("tid", "ctaid")
         )
         self.number = self.block * threads + self.thread  # Among all of the kernel's threads.
+
+    def _declared(self, module: ir.Module, name: str, parameters: int) -> ir.Function:
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ADDRESS] * parameters), name)
+        function.calling_convention = "ptx_kernel"
+        return function
 
     def finish(self, result: object = None) -> None:
         self.builder.ret_void()

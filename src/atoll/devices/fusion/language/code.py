@@ -30,14 +30,18 @@ class Code:
     aligned: ClassVar[bool] = False  # Whether memory is read faster when its alignment is stated.
 
     def __init__(self, module: ir.Module, name: str, parameters: int) -> None:
-        self.function = ir.Function(module, ir.FunctionType(ir_type(I64), [ir_type(I64)] * parameters), name)
-        self.function.attributes.add("nounwind")
-        self.function.attributes.alignstack = 64  # So that no spilled vector straddles two cache lines.
+        self.function = self._declared(module, name, parameters)
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.parameters = [Value(self, argument, I64) for argument in self.function.args]
         # If it is set, each turn of a long loop ends by giving it the number of instructions in that turn.
         self.spend: Callable[[int], None] | None = None
         self._repeated = 0  # Instructions in the later turns of short loops.
+
+    def _declared(self, module: ir.Module, name: str, parameters: int) -> ir.Function:
+        function = ir.Function(module, ir.FunctionType(ir_type(I64), [ir_type(I64)] * parameters), name)
+        function.attributes.add("nounwind")
+        function.attributes.alignstack = 64  # So that no spilled vector straddles two cache lines.
+        return function
 
     def constant(self, number: Any, dtype: np.dtype, lanes: int = 1) -> Value:
         return Value(self, ir_constant(number, dtype, lanes), dtype, lanes)
