@@ -3,6 +3,7 @@ import pytest
 
 import atoll
 from atoll.passes.order import specialise
+from tests.onnx.models import model
 from tests.passes.support import checked_passes
 from tests.running import assert_same, noise, on_defaults, on_reference, operators_of
 
@@ -64,6 +65,7 @@ LAYERS = {
     "mean": (lambda p: p.b.mean(p.x, (2, 3)), False),
     "maximum": (lambda p: p.pooled(p.x, p.b.max_pool2d), False),
     "joined": (lambda p: p.b.concatenate(p.b.split(p.x, 2, 1)[::-1], 1), False),
+    "rescaled": (lambda p: p.b.concatenate([p.x, p.pair(p.b.sigmoid(p.x))], 1), False),
     "bias between steps": (lambda p: p.conv(p.x, whole_bias=False), True),
     "residual": (lambda p: p.b.relu(p.b.add(p.conv(p.x), p.x)), True),
     "depthwise residual": (lambda p: p.b.add(p.conv(p.x, depthwise=True), p.x), True),
@@ -112,3 +114,33 @@ def test_scales_along_the_depth_leave_a_float_product():
     p = Paired()
     graph = checked_passes(p.b.build(p.stored(p.b.matmul(p.x, p.weights((6, 6), axis=0)[0]))), steps=1)
     assert operators_of(graph) == ["DEQUANTIZE", "BATCH_MATMUL", "QUANTIZE"]
+
+
+def test_the_pairs_of_an_onnx_model_are_folded():
+    source = model(
+        """pairs (float[1, 2, 3, 3] x) => (float[1, 2, 3, 3] y)
+        <float s = {0.05}, uint8 z = {100}, int8[2, 2, 1, 1] w = {9, -70, 33, 120},
+         float[2] ws = {0.01, 0.02},
+         int32[2] b = {50, -80}, float[2] bs = {0.0005, 0.001}> {
+            q = QuantizeLinear(x, s, z)
+            real = DequantizeLinear(q, s, z)
+            weights = DequantizeLinear<axis = 0>(w, ws)
+            bias = DequantizeLinear<axis = 0>(b, bs)
+            sums = Conv(real, weights, bias)
+            result = QuantizeLinear(sums, s, z)
+            y = DequantizeLinear(result, s, z)
+        }"""
+    )
+    graph = specialise(atoll.load(source))
+    [convolution] = [node for node in graph.nodes if node.operator == "CONV_2D"]
+    assert [t.dtype.name for t in (*convolution.inputs, convolution.output)] == [
+        "uint8",
+        "int8",
+        "int32",
+        "uint8",
+    ]
+    [x] = noise(graph)
+    sums = np.einsum("oi,nihw->nohw", [[9, -70], [33, 120]], np.rint(x / 0.05)) + np.c_[[50, -80]][..., None]
+    assert_same(
+        on_reference(source).run(x), [(sums * np.c_[[0.01, 0.02]][..., None] * 0.05).astype("f")], 0.0251
+    )

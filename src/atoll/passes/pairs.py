@@ -133,6 +133,8 @@ class _Folder:
                 clamps.append(source)
             else:
                 break
+        if source.operator == "CONCATENATION" and not moves and not clamps:
+            return self._joined(add, source, y)
         inputs = self._integer_inputs(source, y) if is_static(source) else None
         if inputs is None or (clamps and not isinstance(operator_of(source), Activated)):
             return False
@@ -153,6 +155,14 @@ class _Folder:
             result = add.again(move, result, *move.inputs[1:], out=add.like(y))
         add.nodes[-1].outputs = [y]
         return True
+
+    def _joined(self, add: Composer, join: Node, y: Tensor) -> bool:
+        """Pieces with steps of their own take the result's, each as it is made."""
+        stored = [self._stored(piece) for piece in join.operands]
+        if None in stored or not is_static(join):
+            return False
+        pieces = [x if x and alike(x, y) else add("QUANTIZE", x, out=add.like(y)) for x in stored]
+        return bool(add.again(join, *pieces, out=y))
 
     def _integer_inputs(self, node: Node, y: Tensor) -> list[Tensor | None] | None:
         operator = operator_of(node)
