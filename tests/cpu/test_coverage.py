@@ -19,7 +19,7 @@ from tests.operators.sweep import FORMS, sweep
 from tests.running import on_reference
 
 # What still has none, by a word in the case's name.
-MISSING = ("WHERE", "UNIQUE", "RANGE", "float16")
+MISSING = ("WHERE", "UNIQUE", "RANGE")
 
 
 def declined(model):

@@ -235,7 +235,7 @@ def test_a_newer_member_of_an_enum_is_refused():
         read(Schema(SCHEMA.tables, enums, SCHEMA.unions).encode(record, "Model", IDENTIFIER))
 
 
-@pytest.mark.parametrize("operator", ["CALL", "CONCAT_EMBEDDINGS", "STABLEHLO_PAD"])
+@pytest.mark.parametrize("operator", ["CALL", "CONCAT_EMBEDDINGS", "STABLEHLO_SORT"])
 def test_an_operator_whose_options_are_unread_is_listed_but_neither_run_nor_saved(operator):
     graph = read(with_options(operator, "builtin_options", 16, "novelty:int"))
     assert graph.nodes[0].operator == operator

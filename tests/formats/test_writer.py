@@ -94,7 +94,7 @@ def test_a_custom_operators_attributes_become_its_options():
     [
         (bare(stride=2), "cannot say ADD's attribute 'stride'"),
         (bare("Mine", what=object()), "numbers, text or lists"),
-        (bare("STABLEHLO_GATHER"), "does not support: STABLEHLO_GATHER"),
+        (bare("STABLEHLO_SORT"), "does not support: STABLEHLO_SORT"),
     ],
 )
 def test_what_cannot_be_stored_is_refused_and_the_old_file_stays(tmp_path, graph, message):

@@ -25,13 +25,8 @@ def test_only_the_builtins_that_the_manual_excludes_are_missing():
 
 
 def test_every_stateless_builtin_is_compared_with_litert():
-    elsewhere = (
-        "recurrent",
-        "control",
-        "detection",
-        "suppression",
-        "draws",
-    )  # These have tests of their own.
+    # These have tests of their own.
+    elsewhere = ("recurrent", "control", "detection", "suppression", "draws", "stablehlo")
     wanted = {
         name
         for name, operator in OPERATORS.items()

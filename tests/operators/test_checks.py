@@ -111,7 +111,7 @@ REFUSALS = {
     r"\[2\] and \[3\] do not broadcast": case("MUL", fed((2,)), fed((3,))),
     "is integer, but must be float32": case("ADD", fed((2,)), fed((2,)), out=I32),
     "must have the type of": case("ADD", fed((2,), I32), fed((2,), I64)),
-    "must be NONE or RELU": case("ADD", fed((2,)), fed((2,)), fused_activation_function="TANH"),
+    "must be NONE or RELU": case("ADD", fed((2,)), fed((2,)), fused_activation_function="SIGN_BIT"),
     "positive, finite scale": case("RELU", fed((2,), Form("int8", np.inf))),
     "zero point outside": case("RELU", fed((2,), Form("int8", 0.1, 128))),
     "a scale for each channel": case("RELU", fed((2,), Form("int8", (0.1, 0.2))), out=I8),

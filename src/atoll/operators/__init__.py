@@ -3,6 +3,7 @@
 from atoll.operators import (  # noqa: F401
     arithmetic,
     assemblies,
+    audio,
     control,
     conversions,
     detection,
@@ -24,6 +25,7 @@ from atoll.operators import (  # noqa: F401
     selections,
     shapes,
     spectra,
+    stablehlo,
     suppression,
 )
 from atoll.operators.compose import Composer

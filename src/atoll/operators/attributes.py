@@ -13,7 +13,7 @@ import numpy as np
 
 from atoll.errors import ModelError
 
-Clamp = Literal["NONE", "RELU", "RELU6", "RELU_N1_TO_1"]
+Activation = Literal["NONE", "RELU", "RELU6", "RELU_N1_TO_1", "TANH"]
 Padding = Literal["SAME", "VALID"]
 Long = NewType("Long", int)  # It may take 64 bits, as a seed does.
 

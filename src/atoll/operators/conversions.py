@@ -58,6 +58,10 @@ class Dequantize(Conversion):
     gives = ("float32",)
     kinds = (QUANTIZED, "float16", "float32")
 
+    @property
+    def computes_floats(self) -> bool:
+        return False
+
     def check_types(self, node: Node, inputs: list[Tensor]) -> None:
         if not checks.in_blocks(inputs[0]):
             self.check_side(node, inputs[0], self.kinds)
@@ -67,10 +71,12 @@ class Dequantize(Conversion):
         return [arithmetic.dequantize(inputs[0], node.input(0)).astype(np.float32, copy=False)]
 
     def expand(self, node: Node) -> list[Node] | None:
-        x = node.input(0)
+        x, add = node.input(0), Composer(node)
+        if x.dtype == np.float16:
+            add("CAST", x, out=node.output)
+            return add.nodes
         if x.data is not None or (constants := _channel_constants(x)) is None:
             return None
-        add = Composer(node)
         stored = add("CAST", x, out=add.tensor(np.float32))
         add("MUL", add("SUB", stored, constants[1]), constants[0], out=node.output)
         return add.nodes
@@ -120,6 +126,15 @@ class Cast(Conversion):
     def check_types(self, node: Node, inputs: list[Tensor]) -> None:
         for tensor in (inputs[0], node.output):
             require(checks.kind(tensor) in self.kinds, f"{tensor} is not numeric")
+
+    def expand(self, node: Node) -> list[Node] | None:
+        """Devices convert float16 only to and from float32."""
+        types = {node.input(0).dtype.name, node.output.dtype.name}
+        if "float16" not in types or "float32" in types:
+            return None
+        add = Composer(node)
+        add("CAST", add("CAST", node.input(0), out=add.tensor(np.float32)), out=node.output)
+        return add.nodes
 
     def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         x, dtype = inputs[0], node.output.dtype

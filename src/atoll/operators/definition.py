@@ -10,7 +10,8 @@ import numpy as np
 from atoll.errors import ModelError
 from atoll.graph import Node, Quantization, Shape
 from atoll.operators import attributes
-from atoll.operators.attributes import Clamp
+from atoll.operators.attributes import Activation
+from atoll.operators.checks import ANY, FLOAT
 
 # What a formula computes with: a NumPy array, a value of generated code, or a Python number beside either.
 Numbers = Any
@@ -68,6 +69,11 @@ class Operator:
         """The one that is fused into it."""
         return "NONE"
 
+    @property
+    def computes_floats(self) -> bool:
+        """Whether float16 values are widened for it. An operator that takes any type only moves them."""
+        return FLOAT in self.kinds and self.kinds != ANY
+
     def result_types(self, node: Node) -> Sequence[ResultType]:
         """The usual type of each output, for a node that has none yet."""
         like = node.optional(self.typed_like)
@@ -122,7 +128,7 @@ class Operator:
 
 
 class Activated(Operator):
-    fused_activation_function: Clamp = "NONE"
+    fused_activation_function: Activation = "NONE"  # TANH takes a `detour`, so others see only clamps.
 
     @property
     def activation(self) -> str:

@@ -4,26 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from atoll.errors import ModelError
 from atoll.graph import Node, Shape, Tensor
 from atoll.operators import checks
 from atoll.operators.compose import Composer
-from atoll.operators.definition import Operator, require
+from atoll.operators.definition import require
+from atoll.operators.options import Optioned
 from atoll.operators.registry import operator_of, register
 from atoll.operators.suppression import Suppress, real
 
 UNROLLED_DETECTIONS = 100
-MAX_OPTIONS = 64
-
-
-class _Optioned(Operator):
-    custom_options: bytes = b""
 
 
 class DetectorSettings(NamedTuple):
@@ -51,36 +44,14 @@ class DetectorSettings(NamedTuple):
         return [(1, rows, 4), (1, rows), (1, rows), (1,)]
 
 
-@lru_cache(maxsize=64)
-def _settings(options: bytes) -> DetectorSettings:
-    from flatbuffers import flexbuffers
-
-    values: dict[str, Any] = {}
-    try:
-        table = flexbuffers.GetRoot(options).AsMap
-        keys = [key.AsKey for key in islice(table.Keys, MAX_OPTIONS + 1)]
-        for key, default in DetectorSettings._field_defaults.items():
-            try:
-                entry = table[key]
-            except KeyError:
-                continue
-            if not entry.IsNull:
-                values[key] = entry.AsInt if isinstance(default, int) else float(np.float32(entry.AsFloat))
-    except Exception:  # The library has no error of its own for damaged bytes.
-        raise ModelError("its options are not a FlexBuffers map of numbers") from None
-    require(len(keys) <= MAX_OPTIONS, f"has more than {MAX_OPTIONS} options")
-    for key in keys:  # TensorFlow's notes on a node, such as `_output_types`, come along with its options.
-        known = key in DetectorSettings._fields or key in ("name", "device") or key.startswith("_")
-        require(known, f"has the option {key[:80]!r}, which atoll does not know")
-    return DetectorSettings(**values)
-
-
 def _settings_of(node: Node) -> DetectorSettings:
-    return _settings(operator_of(node, _Optioned).custom_options)
+    return DetectorSettings._make(
+        operator_of(node, Optioned).options(**DetectorSettings._field_defaults).values()
+    )
 
 
 @register
-class DetectionPostProcess(_Optioned):
+class DetectionPostProcess(Optioned):
     """Boxes, classes, scores and their count, by fast or regular suppression. Unused rows are zero.
 
     Plain nodes decode the boxes and find each one's best score. For a few detections of one class each

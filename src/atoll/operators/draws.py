@@ -74,6 +74,10 @@ class Draw(Operator):
     arity = (1, 2)
     given: ClassVar[int] = 1  # The inputs that a model gives.
 
+    @property
+    def computes_floats(self) -> bool:
+        return False  # It rounds its own numbers.
+
     def shape(self, node: Node) -> Shape | None:
         checks.expect(node.output, self.kinds)
         sizes = checks.index_type(node.input(0))

@@ -125,6 +125,10 @@ class EmbeddingLookup(Operator):
     arity = (2, 2)
     results = 1
 
+    @property
+    def computes_floats(self) -> bool:
+        return False
+
     def infer(self, node: Node) -> Sequence[Shape | None]:
         ids, table = checks.index_type(node.input(0)), checks.at_least(node.input(1), 1)
         if checks.in_blocks(table):

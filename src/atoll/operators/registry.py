@@ -13,6 +13,7 @@ from atoll.graph import Node, Shape, Tensor
 from atoll.graph.limits import MAX_WORK, check_shape
 from atoll.operators import attributes
 from atoll.operators.definition import Kind, Operator, require
+from atoll.operators.detours import detour
 
 OPERATORS: dict[str, Operator] = {}
 
@@ -66,6 +67,21 @@ def infer(node: Node) -> None:
     try:
         operator = check_attributes(node)
         _check_counts(operator, node)
+    except ModelError as error:
+        raise type(error)(f"{describe(node)}: {error}") from None
+    if _inferred_detour(operator, node) is None:
+        _infer_shapes(operator, node)
+
+
+def _inferred_detour(operator: Operator, node: Node) -> list[Node] | None:
+    parts = detour(operator, node)
+    for part in parts or ():
+        infer(part)
+    return parts
+
+
+def _infer_shapes(operator: Operator, node: Node) -> None:
+    try:
         shapes: Sequence[Shape | None] = [None] * len(node.outputs)
         if operator.accepts_dynamic or not any(tensor.dynamic for tensor in node.operands):
             shapes = operator.infer(node)
@@ -84,7 +100,9 @@ def infer(node: Node) -> None:
 def expand(node: Node) -> list[Node] | None:
     """Simpler nodes, already inferred, that take the place of an inferred node; None if it stays whole."""
     operator = operator_of(node)
-    return None if _awaits_data(operator, node) else operator.expand(node)
+    return _inferred_detour(operator, node) or (
+        None if _awaits_data(operator, node) else operator.expand(node)
+    )
 
 
 def is_static(node: Node) -> bool:
@@ -111,7 +129,7 @@ def evaluate(node: Node, arrays: Sequence) -> list[np.ndarray]:
         node = settled(node, arrays)
     if node.outputs and not operator.accepts_dynamic and not any(tensor.size for tensor in node.outputs):
         return [np.empty(tensor.shape, tensor.dtype) for tensor in node.outputs]
-    parts = operator.expand(node)
+    parts = _inferred_detour(operator, node) or operator.expand(node)
     if parts is not None:
         values = dict(zip(node.inputs, arrays, strict=True))
         for part in parts:

@@ -48,6 +48,10 @@ class ScatterInto(Move):
         "MINIMUM": np.minimum,
     }
 
+    @property
+    def computes_floats(self) -> bool:
+        return self.combine != "NONE"
+
     def shapes(self, node: Node) -> Sequence[Shape | None]:
         x, indices, updates = node.operands
         if self.combine != "NONE":

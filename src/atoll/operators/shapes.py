@@ -131,6 +131,10 @@ class Bitcast(Operator):
     arity = (1, 1)
     results = 1
 
+    @property
+    def computes_floats(self) -> bool:
+        return False
+
     def infer(self, node: Node) -> Sequence[Shape | None]:
         x, y = node.input(0), node.output
         require({checks.kind(x), checks.kind(y)} <= set(self.kinds), f"{x} and {y} must be numbers")

@@ -29,12 +29,14 @@ _NEWEST = {
     17: "FULLY_CONNECTED",
 }  # fmt: skip
 NEWEST_VERSIONS = {name: version for version, names in _NEWEST.items() for name in names.split()}
+# The StableHLO operators that are known to have no options.
+_PLAIN = ("ADD", "AND", "MAXIMUM", "MINIMUM", "MULTIPLY", "OR", "SHIFT_LEFT")
 
 
 def is_opaque(operator: str) -> bool:
     """Whether this builtin's options are left unread. Its nodes can be listed, but neither run nor saved."""
     unread = operator.startswith(("STABLEHLO_", "BUILTIN_")) or operator in ("CALL", "CONCAT_EMBEDDINGS")
-    return unread and operator not in schema.OPTIONS
+    return unread and operator not in schema.OPTIONS and operator.removeprefix("STABLEHLO_") not in _PLAIN
 
 
 def dtype(kind: str, owner: str) -> np.dtype:

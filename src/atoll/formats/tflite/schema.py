@@ -133,6 +133,18 @@ _OPTIONS = [
     (116, "Gelu", "GELU", "approximate:bool"),
 ]  # fmt: skip
 _OPTIONS_2 = [
+    (7, "StablehloScatter", "STABLEHLO_SCATTER",
+     "indices_are_sorted:bool update_window_dims:[long] inserted_window_dims:[long] "
+     "scatter_dims_to_operand_dims:[long] index_vector_dim:long unique_indices:bool "
+     "update_computation_subgraph_index:int"),
+    (10, "StablehloPad", "STABLEHLO_PAD",
+     "edge_padding_low:[long] edge_padding_high:[long] interior_padding:[long]"),
+    (13, "StablehloReduceWindow", "STABLEHLO_REDUCE_WINDOW",
+     "window_dimensions:[long] window_strides:[long] base_dilations:[long] window_dilations:[long] "
+     "padding:[long] body_subgraph_index:int"),
+    (16, "StablehloGather", "STABLEHLO_GATHER",
+     "offset_dims:[long] collapsed_slice_dims:[long] start_index_map:[long] index_vector_dim:long "
+     "slice_sizes:[long] indices_are_sorted:bool"),
     (20, "ReduceWindow", "REDUCE_WINDOW", "reduce_function:ReduceWindowFunction"),
     (21, "StableHLOComposite", "STABLEHLO_COMPOSITE",
      "name:string decomposition_subgraph_index:int composite_attributes:bytes "

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atoll.devices.fusion import steps
+from atoll.devices.fusion import halves, steps
 from atoll.devices.fusion.expressions import Expression, Producer, Term
 from atoll.devices.fusion.language import F16, F32, I32
 from atoll.devices.fusion.lowering import terms
@@ -181,7 +181,7 @@ def elementwise(low: Lowering, node: Node) -> None:
 
 def cast_refusal(node: Node, makes_complex: bool = False) -> str | None:
     x, y = node.input(0), node.output
-    if F16 in (x.dtype, y.dtype) or (y.dtype.kind == "c" and not makes_complex):
+    if y.dtype.kind == "c" and not makes_complex:
         return f"generated code has no cast of {x.dtype} to {y.dtype}"
     return None
 
@@ -189,6 +189,8 @@ def cast_refusal(node: Node, makes_complex: bool = False) -> str | None:
 @lowers("CAST", unless=cast_refusal)
 def cast(low: Lowering, node: Node) -> None:
     x, y = node.input(0), node.output
+    if F16 in (x.dtype, y.dtype):  # The other is float32.
+        return low.define(y, apply(halves.widen if x.dtype == F16 else halves.narrow, low.term(x)))
     term = complex_part(low, x, 0) if x.dtype.kind == "c" else terms.to_stored(low, low.term(x), x, x.size)
     low.define(
         y,

@@ -157,11 +157,7 @@ def pool(low: Lowering, node: Node) -> None:
     low.define(y, result)
 
 
-def _window_refusal(node: Node) -> str | None:
-    return "generated code has no arithmetic on float16" if node.output.dtype == np.float16 else None
-
-
-@lowers(ReduceWindow, unless=_window_refusal)
+@lowers(ReduceWindow)
 def reduce_window(low: Lowering, node: Node) -> None:
     operator, y = operator_of(node, ReduceWindow), node.output
     view = low.view(node.input(0))
