@@ -1,4 +1,6 @@
-"""What the service adds to a 300x300 frame: `python -m benchmarks.service`. The target is under 0.2 ms.
+"""What the service adds to a 300x300 frame: the target is under 0.2 ms.
+
+python -m benchmarks.service [--seconds 3]
 
 Each frame goes in turn to a net in this process, to one in the service, to Frigate's endpoint, and to the
 least that a ZeroMQ server could be, for comparison.
@@ -6,6 +8,7 @@ least that a ZeroMQ server could be, for comparison.
 
 from __future__ import annotations
 
+import argparse
 import multiprocessing
 import subprocess
 import sys
@@ -23,7 +26,7 @@ from tests import corpus
 from tests.service.camera import Camera
 
 SHAPE = (1, 300, 300, 3)
-ROUNDS = 100
+TURN = 0.005
 
 
 def trivial() -> bytes:
@@ -42,7 +45,7 @@ def bare_server(model: bytes, endpoint: str) -> None:
         socket.send(net.run(np.ndarray(SHAPE, np.uint8, socket.recv(copy=False).buffer))[0])
 
 
-def measure(name: str, model: bytes, folder: str) -> None:
+def measure(name: str, model: bytes, folder: str, seconds: float) -> None:
     frame = np.random.default_rng(0).integers(0, 256, SHAPE, np.uint8)
     local = atoll.compile(model, threads=1)
     remote = atoll.compile(model, threads=1, devices=[f"service:ipc://{folder}/atoll"])
@@ -55,13 +58,16 @@ def measure(name: str, model: bytes, folder: str) -> None:
     calls: list[Call] = [partial(way, frame) for way in (local.run, remote.run, camera.detect)]
     calls.append(lambda: (bare.send(frame), bare.recv()))
     alternate(calls, rounds=1, turn=0)
-    times = alternate(calls, rounds=ROUNDS, turn=0.005) * 1e3
+    times = alternate(calls, rounds=max(1, round(seconds / TURN / len(calls))), turn=TURN) * 1e3
     server.terminate()
     added = np.median(times[:, 1:] - times[:, :1], axis=0)
     print(f"{name:<28}{np.median(times[:, 0]):>10.3f}" + "".join(f"{each:>+10.3f}" for each in added))
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=3, help="About how long to time each model.")
+    seconds = parser.parse_args().seconds
     print(f"{processor.processor_name()}, one thread, median milliseconds")
     print(f"{'model':<28}" + "".join(f"{way:>10}" for way in ("alone", "service", "Frigate", "bare")))
     with tempfile.TemporaryDirectory() as folder:
@@ -70,9 +76,9 @@ def main() -> None:
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as service:
             try:
                 next(line for line in service.stderr or () if line.startswith("atoll: listening"))
-                measure("trivial", trivial(), folder)
+                measure("trivial", trivial(), folder, seconds)
                 name = "ssd_mobilenet_v1_300_uint8"
-                measure(name, corpus.model(name).read_bytes(), folder)
+                measure(name, corpus.model(name).read_bytes(), folder, seconds)
             finally:
                 service.terminate()
 
