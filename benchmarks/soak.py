@@ -95,7 +95,9 @@ def client(role: Role, devices: list[str], frigate: str, cases: Cases, log: Path
 def soak(service: Service, seconds: float) -> dict[str, bool]:
     # Clients fork from a process that has done its imports, so that starting one takes little of the cores.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.agreement", "tests.service.conftest", "zmq", "atoll.runtime.compile", "atoll.devices.service"])
+    context.set_forkserver_preload(
+        ["tests.agreement", "tests.service.conftest", "zmq", "atoll.runtime.compile", "atoll.devices.service"]
+    )
     cases = {role: cases_of(role, service.frigate) for role in set(ROLES)}
 
     def start(role: Role, log: str) -> multiprocessing.process.BaseProcess:

@@ -15,7 +15,15 @@ else:
 ROOT = Path(__file__).resolve().parents[2]
 SOURCE = ROOT / "src/atoll"
 # Folders that are of no use without the libraries that this wheel leaves out.
-LEFT_OUT = {"cli", "demo", "service", "devices/cpu/generating", "devices/cuda/generating", "devices/fusion"}
+LEFT_OUT = {
+    "cli",
+    "formats/onnx",
+    "demo",
+    "service",
+    "devices/cpu/generating",
+    "devices/cuda/generating",
+    "devices/fusion",
+}
 KEPT = {"cli/__init__.py", "cli/launching.py", "cli/terminal.py"}
 
 

@@ -48,6 +48,7 @@ def compile_model(
     from atoll.runtime.compile import opened
     from atoll.store.sections import MAGIC
     from atoll.store.source import Source
+    from atoll.tasks.shipping import files_for_tasks
 
     output = output or Path(f"{path.stem}.atoll")
     protect([path, sign, fallback], [output])
@@ -59,7 +60,9 @@ def compile_model(
         options = checked(
             devices=device or None, threads=threads, preference=preference.value, **choice.keywords()
         )
-        save_package(*opened(path, options, fallback=fallback), file, sign, target or None)
+        source, options = opened(path, options, fallback=fallback)
+        files = files_for_tasks(source, options, sign, target or None) if sign else {}
+        save_package(source, options, file, sign, target or None, files)
     label = Source(output, cache=False).label()
     targets = ", ".join(label.targets if label else ()) or "no target"
     say(f"wrote {output}: {size(output.stat().st_size)}, for {targets}, {'signed' if sign else 'unsigned'}")

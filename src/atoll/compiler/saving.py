@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterable, Mapping
 from typing import IO, TYPE_CHECKING
@@ -13,8 +14,10 @@ from atoll.compiler.options import Deadline, as_list
 from atoll.compiler.plan import Plan
 from atoll.devices.protocol import Options
 from atoll.devices.registry import SETTLED
+from atoll.formats import format_of
 from atoll.store import package
-from atoll.store.source import Source
+from atoll.store.outline import outline_of
+from atoll.store.source import FACTS, Source
 from atoll.system.processor import NEEDS, TARGET_NAMES, resolve_target
 
 if TYPE_CHECKING:
@@ -53,7 +56,17 @@ def save_package(
     whole, plan = compiled(source, options)
     if (twin := find_twin(source, plan, options, control)) is not None:
         whole = whole._replace(fallback=compiled(*twin)[0])
-    package.write(whole._replace(files={**whole.files, **(files or {})}), file, private_key)
+    package.write(
+        whole._replace(files={**whole.files, **(files or {}), **_facts(source, whole)}), file, private_key
+    )
+
+
+def _facts(source: Source, whole: package.Package) -> dict[str, memoryview]:
+    """What callers have learnt from an ONNX file, for the small wheel, which cannot read one."""
+    if not isinstance(whole.model, memoryview) or format_of(bytes(whole.model[:8])) != "onnx":
+        return {}
+    outline_of(source)
+    return {FACTS: memoryview(json.dumps(source.facts, sort_keys=True).encode())}
 
 
 def _for_target(options: Options, target: str) -> Options:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
-from atoll.errors import ModelError
+from atoll.errors import DeviceError, ModelError, lacking
 from atoll.formats.marks import format_of
 from atoll.formats.tflite import reader
 from atoll.formats.tflite.saving import SavableModel
@@ -41,21 +42,24 @@ def read(data: bytes | memoryview, files: Mapping[str, memoryview]) -> SavableMo
     """`files` holds its `companions`. Constants are views of these buffers."""
     if format_of(bytes(data[:8])) == "tflite":
         return reader.read(data)
-    from atoll.formats.onnx import reader as onnx_reader
+    with _needing_onnx():
+        from atoll.formats.onnx import reader as onnx_reader
 
     return onnx_reader.read(data, files)
 
 
 def register_operators() -> None:
     """Make known those of a graph that was read from ONNX, perhaps by another process."""
-    from atoll.formats.onnx import mappings  # noqa: F401
+    with _needing_onnx():
+        from atoll.formats.onnx import mappings  # noqa: F401
 
 
 def companions(data: bytes | memoryview) -> list[str]:
     """The other files that a model keeps weights in, by their paths from its folder. A .tflite has none."""
     if format_of(bytes(data[:8])) == "tflite":
         return []
-    from atoll.formats.onnx import reader as onnx_reader
+    with _needing_onnx():
+        from atoll.formats.onnx import reader as onnx_reader
 
     return onnx_reader.companions(data)
 
@@ -84,6 +88,14 @@ def beside(model: str | None, name: str) -> str:
 def check_size(size: int) -> None:
     if size > limits.MAX_FILE_BYTES:
         raise ModelError(f"the file is larger than the limit of {limits.MAX_FILE_BYTES:,} bytes")
+
+
+@contextmanager
+def _needing_onnx() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise DeviceError(f"the ONNX file must be read, and {lacking(error)}") from error
 
 
 def _within(path: str, folder: str) -> bool:

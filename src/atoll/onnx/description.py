@@ -3,31 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, TypedDict, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from atoll.onnx.capi.onnxruntime_pybind11_state import InvalidArgument
 from atoll.onnx.values import type_name
-from atoll.store.source import Source
 
 if TYPE_CHECKING:
-    from atoll.compiler.ports import Port
-    from atoll.graph import Model, Tensor
-    from atoll.runtime.net import Net
-
-    # Only for the checker, since making these classes would lengthen every start.
-    class ValueOutline(TypedDict):
-        name: str
-        type: str
-        shape: list[int | str | None] | None
-
-    class ModelOutline(TypedDict):
-        name: str
-        inputs: list[ValueOutline]
-        outputs: list[ValueOutline]
-        about: dict[str, str]
-        metadata: dict[str, str]
+    from atoll.store.outline import ModelOutline, ValueOutline
 
 
 class NodeArg:
@@ -89,35 +73,3 @@ class ModelMetadata:
         self.producer_name, self.description = about("producer_name", ""), about("doc_string", "")
         self.domain, self.version = about("domain", ""), int(about("model_version", "0"))
         self.custom_metadata_map = dict(outline["metadata"])
-
-
-def outline_of(source: Source) -> ModelOutline:
-    """Through the cache, so that a warm start parses no model."""
-    return source.remember("session", lambda: _outline(source.model()))
-
-
-def outline_of_net(net: Net) -> ModelOutline:
-    """All that is known where the model cannot be parsed, as with the small wheel."""
-
-    def declared(port: Port) -> ValueOutline:
-        shape = [None if size < 0 else size for size in port.signature or port.shape]
-        return {"name": port.name, "type": port.dtype.str, "shape": None if port.dynamic else [*shape]}
-
-    inputs, outputs = list(map(declared, net.inputs)), list(map(declared, net.outputs))
-    return {"name": "", "inputs": inputs, "outputs": outputs, "about": {}, "metadata": {}}
-
-
-def _outline(model: Model) -> ModelOutline:
-    return {
-        "name": model.name,
-        "inputs": list(map(_declared, model.inputs)),
-        "outputs": list(map(_declared, model.outputs)),
-        "about": model.about,
-        "metadata": {key: value.decode(errors="replace") for key, value in model.metadata.items()},
-    }
-
-
-def _declared(tensor: Tensor) -> ValueOutline:
-    sizes = zip(tensor.signature or tensor.shape, tensor.size_names or [None] * tensor.rank, strict=True)
-    shape = [name if size < 0 else size for size, name in sizes]
-    return {"name": tensor.name, "type": tensor.dtype.str, "shape": None if tensor.dynamic else shape}

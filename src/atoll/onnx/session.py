@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from _thread import allocate_lock
 from collections.abc import Callable, Mapping, Sequence
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -18,11 +17,12 @@ from atoll.errors import Error, InputError, ModelError
 from atoll.onnx import handover
 from atoll.onnx.binding import IOBinding
 from atoll.onnx.capi import onnxruntime_pybind11_state as errors
-from atoll.onnx.description import ModelMetadata, NodeArg, outline_of, outline_of_net
+from atoll.onnx.description import ModelMetadata, NodeArg
 from atoll.onnx.options import RunOptions, SessionOptions
 from atoll.onnx.providers import CPU, ProviderOptions, Providers, accelerator, named
 from atoll.onnx.real import real_folder, real_module
 from atoll.onnx.values import OrtValue
+from atoll.store.outline import outline_of
 from atoll.store.source import Source, key_for_drop_ins
 from atoll.system.files import write_whole
 from atoll.system.forks import survive_fork
@@ -195,7 +195,7 @@ class InferenceSession:
         self._settings |= ({"devices": ["cpu", "reference"]} if only_cpu else {}) | from_environment()
         if source.is_package:  # It has code for shapes of its own.
             self._net = atoll.compile(source, **self._settings)
-        outline = outline_of_net(self._net) if self._net and not find_spec("onnx") else outline_of(source)
+        outline = outline_of(source)
         sizes = options._sizes()
         self._inputs_meta = [NodeArg(each, sizes) for each in outline["inputs"]]
         self._outputs_meta = [NodeArg(each, sizes) for each in outline["outputs"]]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from atoll.devices.protocol import Artifact
-from atoll.errors import InputError, PackageError
+from atoll.errors import DeviceError, InputError, PackageError
 from atoll.store.cache import Cache
 from atoll.store.held import HeldFile, Origin, is_package
 from atoll.store.sections import joined
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 SMALL = 1 << 20
+FACTS = "atoll/facts.json"  # Among the files of an ONNX model's package.
 
 
 class Source:
@@ -49,6 +50,7 @@ class Source:
         file = _serial_form(cast("Graph", origin)) if hasattr(origin, "nodes") else origin
         self._file = HeldFile(file, self.cache, token)
         self.path = self._file.path
+        self.facts: dict[str, object] = {}  # All that `remember` has given.
         self._companions: dict[str, HeldFile] = {}
         self.is_package = is_package(self._file.data)
         if self.is_package or public_key is not None:
@@ -170,8 +172,20 @@ class Source:
         if (kept := self.recall(key)) is None:
             import json
 
-            self.keep(key, kept := Artifact({"value": json.loads(json.dumps(compute()))}, {}))
-        return kept.description["value"]
+            try:
+                fresh: object = compute()
+            except DeviceError:  # The small wheel cannot read ONNX.
+                if (fresh := self._packaged_facts().get(ascii(key), self)) is self:
+                    raise
+            self.keep(key, kept := Artifact({"value": json.loads(json.dumps(fresh))}, {}))
+        self.facts[ascii(key)] = value = kept.description["value"]
+        return value
+
+    def _packaged_facts(self) -> dict[str, object]:
+        import json
+
+        text = self.contents().files.get(FACTS) if self.signer else None
+        return {} if text is None else json.loads(bytes(text))
 
     def settle(self) -> None:
         """Move the bytes from memory to the cache, now that they have proved to be of use."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, BinaryIO, TypedDict, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from xxhash import xxh3_128_hexdigest
 from atoll import logs
 from atoll.devices.protocol import Artifact
 from atoll.devices.registry import HOST
-from atoll.errors import InputError, PackageError
+from atoll.errors import DeviceError, InputError, PackageError
 from atoll.runtime.compile import AnyModel, compile
 from atoll.runtime.net import Net
 from atoll.store.sections import as_bytes
@@ -34,6 +34,10 @@ Fact = TypeVar("Fact")
 Notify = Callable[[str], None]
 
 _SETTINGS = "task/settings.json"  # Among a package's files.
+_NOT_PACKAGED = (
+    "warning: this install cannot generate code, and the package has none for this task's work around the "
+    "model, so that runs slowly in NumPy; make the package with the task's own `save`"
+)
 
 
 class Outline(TypedDict):
@@ -146,9 +150,14 @@ class TaskModel:
                 source.cache.put(name, Artifact({}, {"graph": as_bytes(graph.read())}))
             devices = ("reference",) if options.devices == ("reference",) else HOST
             # It is as brief as a task of the scheduler's, and at this priority `submit` never waits for it.
-            self._helpers[name] = compile(
-                graph, devices=devices, target=options.target, threads=1, priority="high"
-            )
+            start = partial(compile, graph, target=options.target, threads=1, priority="high")
+            try:
+                self._helpers[name] = start(devices=devices)
+            except DeviceError as error:
+                if not isinstance(error.__cause__, ModuleNotFoundError):
+                    raise
+                self.notify(_NOT_PACKAGED)
+                self._helpers[name] = start(devices=["reference"])
         return self._helpers[name]
 
     @cached_property
@@ -181,13 +190,19 @@ class TaskModel:
         private_key: Key | None,
         targets: Sequence[str] | None,
     ) -> None:
-        import io
-
         from atoll.compiler.saving import save_package
 
         text = json.dumps(settings.given(), default=lambda value: np.asarray(value).tolist())
-        files = {_SETTINGS: memoryview(text.encode())}
+        files = {_SETTINGS: memoryview(text.encode()), **self.packaged_helpers(private_key, targets)}
+        save_package(*self.net.origin, path, private_key, targets, files)
+
+    def packaged_helpers(
+        self, private_key: Key | None, targets: Sequence[str] | None
+    ) -> dict[str, memoryview]:
+        import io
+
+        files = {}
         for name, net in self._helpers.items():
             net.save(file := io.BytesIO(), private_key, targets=targets)
             files[name] = file.getbuffer()
-        save_package(*self.net.origin, path, private_key, targets, files)
+        return files
