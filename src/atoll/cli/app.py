@@ -8,7 +8,7 @@ from atoll.cli import devices, execute, inspection, measure, packages, run, serv
 from atoll.version import __version__
 
 app = typer.Typer(
-    help="Run, inspect and deploy .tflite models.",
+    help="Run, inspect and deploy .tflite and ONNX models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

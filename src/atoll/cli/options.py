@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 DEMO = Path(__file__).parents[1] / "demo"
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A .tflite model or an .atoll package.")]
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A .tflite or .onnx model, or an .atoll package.")]
 OneInput = Annotated[
     Path | None,
     Argument(metavar="INPUT", help="An image, sound, .npy or .npz file. Default: random values."),

@@ -43,7 +43,7 @@ class Format(str, Enum):
 @grouped
 def run(
     path: Annotated[
-        Path | None, Argument(metavar="MODEL", help="A .tflite model or an .atoll package.")
+        Path | None, Argument(metavar="MODEL", help="A .tflite or .onnx model, or an .atoll package.")
     ] = None,
     inputs: Annotated[
         list[str] | None,

@@ -68,6 +68,17 @@ class Deferred(Operator):
         return [np.asarray(tensor.data) for tensor in results]
 
 
+@registry.register
+class AwaitsShapes(Deferred):
+    """All of a model that cannot take the placeholders for its free sizes. Real shapes get other graphs."""
+
+    name = "AWAITS_SHAPES"
+    reason: str = ""
+
+    def write(self, node: Node, site: Site) -> list[Tensor]:
+        raise ModelError(self.reason)
+
+
 def written(node: Node, site: Site) -> list[Tensor] | None:
     """The results of a node whose recipe can be followed now, or else None."""
     if not isinstance(registry.lookup(node.operator), Deferred):

@@ -28,6 +28,8 @@ class Choices:
         )  # The source, with those outputs.
         self.partial = not set(source.outputs) <= set(wanted)
         self._shapes = _shapes(self._entry, shapes)
+        # Whether the file itself says that it leaves sizes open, and the caller has chosen none.
+        self.open = not self._shapes and any(tensor.size_names is not None for tensor in source.inputs)
         self.inputs = [_input(tensor, self._shapes.get(tensor, tensor.shape)) for tensor in source.inputs]
 
     def named(self, graph: Graph) -> Model:

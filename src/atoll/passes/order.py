@@ -12,6 +12,7 @@ from dataclasses import replace
 from atoll.errors import ModelError
 from atoll.graph import Graph, Model, Node
 from atoll.graph.verify import verify
+from atoll.operators.deferred import AwaitsShapes
 from atoll.operators.interpreter import Watch
 from atoll.passes import counters, tidying, weights
 from atoll.passes.absorbing import absorb_into_products
@@ -108,4 +109,11 @@ def _traced(graph: Graph, variables: Variables, choices: Choices, watch: Watch) 
     try:
         return trace(graph, choices.inputs, variables, watch)
     except ModelError as error:
-        raise choices.explained(error) from None
+        failure = choices.explained(error)
+    # Every graph of a net has the same state, so one with state cannot wait.
+    nodes = (node for each in Model.of(graph).graphs() for node in each.nodes)
+    if not choices.open or any(node.operator == "VAR_HANDLE" for node in nodes):
+        raise failure
+    outputs = [replace(tensor, data=None, dynamic=True) for tensor in graph.outputs]
+    waiting = Node(AwaitsShapes.name, [*choices.inputs], outputs, {"reason": str(failure)}, (0,))
+    return Graph(choices.inputs, outputs, [waiting], graph.name)

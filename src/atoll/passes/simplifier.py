@@ -96,11 +96,11 @@ class Simplifier:
     def guarded(self, results: list[Tensor], condition: Tensor, wanted: bool, node: Node) -> list[Tensor]:
         """The same values, but a run in which the condition is not as wanted fails on an index."""
         add, refusal = Composer(node), "a branch that the inputs' shapes do not fit"
-        wrong = add("NOT_EQUAL", add("RESHAPE", condition, []), np.bool_(wanted))
+        wrong = add("NOT_EQUAL", add("RESHAPE", condition, [1]), np.bool_(wanted))
         index, checked = add("CAST", wrong, out=add.tensor(np.int32)), []
         for result in results:
-            checked.append(add("GATHER", add("EXPAND_DIMS", result, 0), index))
-            checked[-1].name = refusal
+            (taken := add("GATHER", add("EXPAND_DIMS", result, 0), index)).name = refusal
+            checked.append(add("SQUEEZE", taken, squeeze_dims=(0,)))
         return self._add_all(add.nodes, checked)
 
     def _add_inferred(self, node: Node) -> list[Tensor]:

@@ -11,6 +11,7 @@ from atoll.compiler.ports import ALIGNMENT, Port, Shape
 from atoll.devices.protocol import Buffer, Program
 from atoll.errors import InputError
 
+ANY_RANK = ()  # The signature of an input whose file does not even state its rank.
 CLOSED = "the net is closed; compile it again to run it"
 
 Array = np.ndarray | Buffer
@@ -129,7 +130,7 @@ def _literal_fits(array: np.ndarray, port: Port) -> bool:
 
 def _check_shape(port: Port, shape: Shape) -> None:
     pattern = port.signature or port.shape
-    if shape == port.shape or port.runs_on(shape):
+    if shape == port.shape or port.runs_on(shape) or port.signature == ANY_RANK:
         return
     if len(shape) != len(pattern) or any(
         wanted not in (-1, size) and size != compiled

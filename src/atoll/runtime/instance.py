@@ -87,7 +87,7 @@ class Instance:
         self.inputs = tuple(map(self._placed, plan.inputs, plan.input_slots))
         self.outputs = tuple(map(self._placed, plan.outputs, plan.output_slots))
         self.shapes = tuple(port.shape for port in self.inputs)
-        self.elastic = any(-1 in (port.signature or ()) for port in self.inputs)
+        self.elastic = any(port.signature is not None for port in self.inputs)
         self.idle: deque[Runner] = deque(maxlen=max_idle)  # Most recently used last.
         self.closed = False
         widths = [(program.threads or threads) * program.uses_cores for program in programs]

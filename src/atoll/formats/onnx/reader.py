@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -21,6 +22,11 @@ from atoll.operators import require
 _ABOUT = ("producer_name", "producer_version", "domain", "doc_string")
 
 
+class OnnxModel(SavableModel):
+    def save(self, path: str | os.PathLike[str]) -> None:
+        raise ModelError("an ONNX model cannot be saved as .tflite; `net.save` writes a package of it")
+
+
 def companions(data: bytes | memoryview) -> list[str]:
     model = _parsed(data)
     stored = (each for graph in (model.graph, *model.functions) for each in tensors.stored_in(graph))
@@ -31,7 +37,7 @@ def read(data: bytes | memoryview, files: Mapping[str, memoryview]) -> SavableMo
     """Constants that lie in `files` are views of those."""
     proto = _parsed(data)
     reader, scope = NodeReader(proto, files), Namespace(opsets_of(proto.opset_import))
-    model = SavableModel([], [], scope.nodes, text(proto.graph.name))
+    model = OnnxModel([], [], scope.nodes, text(proto.graph.name))
     reader.initializers(proto.graph, scope)
     for port in proto.graph.input:
         if not scope.knows(name := text(port.name)):  # Old files list their weights as inputs too.
@@ -90,7 +96,7 @@ def _port(port: onnx.ValueInfoProto, code: int) -> Tensor:
     sizes = [max(each.dim_value, -1) if each.HasField("dim_value") else -1 for each in declared.shape.dim]
     tensor = Tensor(text(port.name), tuple(map(abs, sizes)), tensors.PORTS[code])
     tensor.dynamic = not declared.HasField("shape")
-    if -1 in sizes:
+    if -1 in sizes or tensor.dynamic:
         tensor.signature = tuple(sizes)
         tensor.size_names = tuple(text(each.dim_param) or None for each in declared.shape.dim)
     return tensor

@@ -175,8 +175,8 @@ class Layer:
 
     def result(self, sums: Term) -> Term:
         node, y = self.node, self.node.output
-        if y.dtype == I32:
-            return sums
+        if y.dtype == I32:  # A kernel may hold small sums as floats.
+            return apply(steps.convert, sums, dtype=I32)
         if self.x.dtype == I16:
             first, second = self.operator.wide_multipliers(node)
             factors = map(self._by_channel, [first] if (second == 1).all() else [first, second])
