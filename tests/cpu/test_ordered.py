@@ -94,7 +94,7 @@ def test_running_sums_have_the_bits_of_sums_in_order(target):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("length", [3, 21])
+@pytest.mark.parametrize("length", [3, 11, 21, 23])
 def test_a_scan_swaps_states_and_reads_outer_values(length, reverse):
     s = Sketch()
     rows, first, second, outer = (s.drawn(shape, "i4") for shape in ((length, 19), (19,), (19,), (19,)))

@@ -95,7 +95,8 @@ class Fallbacks(logging.Handler):
         logging.getLogger("atoll").addHandler(self)
 
     def emit(self, record):
-        self.messages.append(record.getMessage())
+        if "is obsolete" not in record.getMessage():
+            self.messages.append(record.getMessage())
 
 
 def work(cases, trial, report):

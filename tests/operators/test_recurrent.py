@@ -233,6 +233,11 @@ def test_a_sequence_too_long_to_unroll_gives_the_same_in_a_loop(make, monkeypatc
             assert_same(net.run(*noise(graph, seed)), wanted, 1e-6)
 
 
+@pytest.mark.parametrize("kind", TOLERANCES)
+def test_a_sequence_that_takes_several_steps_in_a_turn(kind):
+    check(lstm(kind, 29), TOLERANCES[kind])
+
+
 def test_the_nodes_do_not_grow_with_the_steps():
     assert operators_of(specialise(lstm("float", 100_000))) == operators_of(specialise(lstm("float", 20)))
 

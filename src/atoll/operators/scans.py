@@ -77,8 +77,13 @@ def scan(
 
     The step may read any tensor that was made before. Backwards too, a result has the place of its row.
     """
-    if (length := sequences[0].shape[0]) <= UNROLLED_STEPS:
-        return _unrolled(add, step, sequences, list(states), range(length)[:: -1 if reverse else 1])
+    write = unrolled if sequences[0].shape[0] <= UNROLLED_STEPS else looped
+    return write(add, step, sequences, states, reverse)
+
+
+def looped(
+    add: Composer, step: Step, sequences: Sequence[Tensor], states: Sequence[Tensor], reverse: bool
+) -> tuple[list[Tensor], list[Tensor]]:
     inner = Composer(add.node)
     rows, before = [_row(sequence) for sequence in sequences], [_parameter(state) for state in states]
     results, after = step(inner, rows, before)
@@ -103,9 +108,10 @@ def scan(
     return made[len(states) :], made[: len(states)]
 
 
-def _unrolled(
-    add: Composer, step: Step, sequences: Sequence[Tensor], states: list[Tensor], times: range
+def unrolled(
+    add: Composer, step: Step, sequences: Sequence[Tensor], first: Sequence[Tensor], reverse: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
+    times, states = range(sequences[0].shape[0])[:: -1 if reverse else 1], list(first)
     pieces = [add.split(sequence, 0, len(times)) for sequence in sequences]
     results: list[Sequence[Tensor]] = [()] * len(times)
     for time in times:
@@ -123,5 +129,5 @@ def _row(sequence: Tensor) -> Tensor:
     return replace(_parameter(sequence), shape=sequence.shape[1:])
 
 
-def _forms(tensors: Sequence[Tensor]) -> list[tuple[Shape, np.dtype]]:
-    return [(tensor.shape, tensor.dtype) for tensor in tensors]
+def _forms(tensors: Sequence[Tensor]) -> list[tuple[Shape, np.dtype, int]]:
+    return [(tensor.shape, tensor.dtype, tensor.zero_point if tensor.quantized else 0) for tensor in tensors]

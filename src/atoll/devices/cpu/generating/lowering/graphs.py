@@ -15,6 +15,7 @@ from atoll.devices.fusion.lowering.windows import settle_padding
 from atoll.devices.fusion.views import View
 from atoll.graph import Graph, Node
 from atoll.passes.algebra import convolve_fewer_pixels
+from atoll.passes.unrolling import lengthen_turns
 
 
 def refusal(node: Node) -> str | None:
@@ -22,7 +23,7 @@ def refusal(node: Node) -> str | None:
 
 
 def lower_into(shared: Shared, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
-    graph = convolve_fewer_pixels(graph) if shared.fuse else graph
+    graph = lengthen_turns(convolve_fewer_pixels(graph)) if shared.fuse else graph
     graph = settle_padding(graph, partial(best_tile, target=shared.target), uses_ring)
     low = CpuLowering(shared, CpuPlacement(graph, outputs, RULES, shared.target, shared.fuse))
     graphs.lower_nodes(low, RULES, graph, inputs, outputs)
