@@ -212,16 +212,21 @@ def test_ports_name_the_steps_that_touch_them(net):
     assert net.outputs[0].steps == (0,) and net.outputs[0].alignment % 64 == 0
 
 
-def test_each_new_shape_is_compiled_once_into_a_bounded_cache(compile_, monkeypatch):
+def test_programs_for_new_shapes_are_kept_in_a_bounded_cache(compile_, monkeypatch):
     net = compile_(graphs.sum_and_difference((None, 3), maximum=(8, 3)), max_shapes=2)
     compiled, original = [], net._load
-    monkeypatch.setattr(
-        net, "_load", lambda *given: compiled.append(given[1].input_shapes[0][0]) or original(*given)
-    )
+
+    def load(*given):
+        instance = original(*given)
+        compiled.append(instance.shapes[0][0])
+        return instance
+
+    monkeypatch.setattr(net, "_load", load)
     for rows in (1, 1, 1, 2, 8, 1, 0, 1, 2):
         x = floats(rows, 3)
         check(net.run(x, x + 1), x, x + 1)
-    assert compiled == [1, 2, 0, 2]
+    # On the cpu, the second shape brings a program with room for all.
+    assert compiled == ([1, 2, 0, 2] if net.plan[0].device == "reference" else [1, 8, 0, 8])
     with pytest.raises(InputError, match=r"at most shape \(8, 3\)"):
         net.run(floats(9, 3), floats(9, 3))
     with pytest.raises(InputError, match=r"needs shape \(any, 3\)"):

@@ -34,23 +34,15 @@ def invoke(interpreter, rows):
     interpreter.invoke()
 
 
-def test_only_allocation_compiles_and_only_once_for_each_shape(compiles):
+def test_only_allocation_compiles_and_one_net_serves_every_shape(compiles):
     interpreter = Interpreter(model_content=models.dense())
     interpreter.get_tensor_details()
     assert not compiles
     interpreter.allocate_tensors()
     assert len(compiles) == 1
-    for rows in (1, 2, 1, 2, 2, 1):
+    for rows in (1, 2, 1, 2, 3, 1):
         invoke(interpreter, rows)
-    assert len(compiles) == 2
-
-
-def test_the_shapes_that_are_kept_are_the_most_recent(compiles, monkeypatch):
-    monkeypatch.setattr(subgraph, "MAX_SHAPES", 2)
-    interpreter = Interpreter(model_content=models.dense())
-    for rows in (2, 3, 2, 4, 2, 3):
-        invoke(interpreter, rows)
-    assert [settings["input_shapes"][0][0] for settings in compiles] == [2, 3, 4, 3]
+    assert len(compiles) == 1
 
 
 def test_reading_every_inner_tensor_costs_few_compilations(compiles):

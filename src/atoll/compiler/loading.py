@@ -43,7 +43,7 @@ def load_steps(plan: Plan, source: Source, options: Options, candidates: Candida
     def graph(number: int) -> Graph:
         from atoll.compiler.steps import graphs_of
 
-        graphs[:] = graphs or graphs_of(plan, source, options)
+        graphs[:] = graphs or graphs_of(plan, source, options, candidates)
         return graphs[number]
 
     programs: list[Program] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from atoll.compiler.ports import Port
 from atoll.devices.protocol import Artifact, Shapes
 from atoll.logs import printable
 from atoll.records import Record
+
+if TYPE_CHECKING:
+    from atoll.sizing import Bounds
 
 # A package's plans are used only if this was the same when it was saved. It is that of `Plan.artifact`.
 LAYOUT = 1
@@ -57,12 +61,14 @@ class Plan(tuple[Step, ...]):
 
     The first slots are the inputs and then the states. The next are the outputs and then the states after the
     run. The rest pass between steps. A lone step reads and fills all of the first two kinds, in order.
+    With `bounds`, the live sizes come between the inputs and the states, and a report after the outputs.
     """
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     states: tuple[tuple[str, np.ndarray], ...]  # Names and read-only initial values.
     subject: Subject
+    bounds: Bounds | None = None
     from_cache = False
 
     @classmethod
@@ -86,16 +92,21 @@ class Plan(tuple[Step, ...]):
     @property
     def dynamic(self) -> bool:
         """Whether it has tensors whose size is unknown until the run."""
-        return any(step.dynamic for step in self)
+        return any(step.dynamic for step in self) or any(port.dynamic for port in self.outputs)
+
+    @property
+    def open(self) -> bool:
+        """Whether it serves more than one set of input shapes."""
+        return bool(self.bounds and self.bounds.free)
 
     @property
     def input_slots(self) -> range:
-        return range(len(self.inputs) + len(self.states))
+        return range(len(self.inputs) + bool(self.bounds) + len(self.states))
 
     @property
     def output_slots(self) -> range:
         first = len(self.input_slots)
-        return range(first, first + len(self.outputs) + len(self.states))
+        return range(first, first + len(self.outputs) + bool(self.bounds) + len(self.states))
 
     def outline(self) -> Plan:
         """The same without code, weights or states, so that keeping it keeps no file mapped."""
@@ -115,6 +126,7 @@ class Plan(tuple[Step, ...]):
             "layout": LAYOUT,
             "target": self.subject.target,
             "subject": self.subject._asdict(),
+            "bounds": self.bounds,
             "inputs": inputs,
             "outputs": outputs,
             "states": [(name, value.dtype.str, value.shape) for name, value in self.states],
@@ -145,6 +157,10 @@ class Plan(tuple[Step, ...]):
             for number, (name, dtype, shape) in enumerate(description["states"])
         ]
         plan = cls.of(steps, inputs, outputs, states, Subject(**description["subject"]))
+        if bounds := description.get("bounds"):
+            from atoll.sizing import Bounds
+
+            plan.bounds = Bounds(*bounds)
         plan.from_cache = True
         return plan
 

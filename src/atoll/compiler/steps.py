@@ -11,10 +11,12 @@ from atoll.compiler.partition import partition
 from atoll.compiler.plan import Plan, Step, Subject
 from atoll.compiler.ports import Port
 from atoll.devices.protocol import Control, Cost, Options
-from atoll.graph import Graph, Model, Tensor
+from atoll.graph import Graph, Model, Node, Tensor
 from atoll.operators import OPERATORS
 from atoll.operators.custom import UserOperator
+from atoll.passes.bounding import Bounder
 from atoll.passes.order import specialise
+from atoll.sizing import Bounds, Room, Unbounded
 from atoll.store.source import Source
 from atoll.system.processor import resolve_target
 
@@ -30,8 +32,15 @@ class Piece(NamedTuple):
 def compile_steps(source: Source, options: Options, candidates: Candidates, control: Control) -> Plan:
     control.check()
     model = source.model()
-    graph = _specialised(model, options, control)
+    try:
+        graph, bounds = _specialised(model, options, candidates, control)
+    except Unbounded:
+        _let_go(model)
+        raise
 
+    lengths = any(-1 in (tensor.signature or ())[1:] for tensor in graph.inputs)
+    if lengths and options.input_shapes is None:  # These shapes only stand in for those that will come.
+        options = options._replace(room=options.room or Room(shared=True))
     names = candidates.for_operators({node.operator for node in graph.nodes})
     devices = [candidates[name] for name in names]
     columns: list[list[Cost | str]] = []
@@ -78,17 +87,26 @@ def compile_steps(source: Source, options: Options, candidates: Candidates, cont
         runs_on_host=all(any(not isinstance(row[column], str) for column in hosts) for row in offers),
         copier=copier,
     )
-    inputs = _ports(graph.inputs, entry.inputs if entry else {}, len(graph.states))
-    outputs = _ports(graph.outputs, entry.outputs if entry else {}, len(graph.states))
-    # A model points at itself. Emptied, it lets go of its file now, and not when the collector next runs.
-    for spent in (model, graph):
+    hidden = len(graph.states) + bool(bounds)
+    inputs = _ports(graph.inputs, entry.inputs if entry else {}, hidden)
+    outputs = _ports(graph.outputs, entry.outputs if entry else {}, hidden)
+    if bounds:
+        outputs = [port._replace(dynamic=each) for port, each in zip(outputs, bounds.dynamic, strict=True)]
+    _let_go(model, graph)
+    plan = Plan.of(steps, inputs, outputs, ((state.name, state.initial) for state in graph.states), subject)
+    plan.bounds = bounds
+    return plan
+
+
+def _let_go(*models: Model) -> None:
+    """A model points at itself. Emptied, it lets go of its file now, and not when the collector next runs."""
+    for spent in models:
         spent.signatures, spent.subgraphs, spent.numbered = {}, [], {}
-    return Plan.of(steps, inputs, outputs, ((state.name, state.initial) for state in graph.states), subject)
 
 
-def graphs_of(plan: Plan, source: Source, options: Options) -> list[Graph]:
+def graphs_of(plan: Plan, source: Source, options: Options, candidates: Candidates) -> list[Graph]:
     """Each step's graph again, for a device whose artifact does not say enough."""
-    graph = _specialised(source.model(), options)
+    graph, _ = _specialised(source.model(), options._replace(bounded=bool(plan.bounds)), candidates)
     return [piece.graph for piece in split(graph, [step.positions for step in plan], plan.subject.copier)]
 
 
@@ -114,7 +132,11 @@ def split(graph: Graph, groups: Sequence[Sequence[int]], copier: int) -> list[Pi
     reads = []
     for step, group in enumerate(nodes):
         used = dict.fromkeys(
-            (*(tensor for node in group for tensor in node.operands), *writes[step].values())
+            (
+                *(tensor for node in group for tensor in node.operands),
+                *writes[step].values(),
+                *_counts(group, makers, step),
+            )
         )
         reads.append([tensor for tensor in used if tensor.data is None and makers.get(tensor) != step])
         for tensor in reads[-1]:
@@ -131,23 +153,40 @@ def split(graph: Graph, groups: Sequence[Sequence[int]], copier: int) -> list[Pi
     ]
 
 
-def _specialised(model: Model, options: Options, control: Control | None = None) -> Model:
-    return specialise(
+def _counts(nodes: list[Node], makers: dict[Tensor, int], step: int) -> list[Tensor]:
+    """The live sizes at which a step may stop, of those that earlier steps work out."""
+    counts = (each.size for node in nodes for tensor in node.outputs for each in tensor.extents)
+    return [count for count in counts if makers.get(count, step) < step]
+
+
+def _specialised(
+    model: Model, options: Options, candidates: Candidates, control: Control | None = None
+) -> tuple[Model, Bounds | None]:
+    names = candidates.for_operators({node.operator for each in model.graphs() for node in each.nodes})
+    devices, room = [candidates[name] for name in names], options.room or Room()
+    worth = options.bounded and any(device.skips_padding for device in devices)
+    if room.free and not worth:
+        raise Unbounded("its devices take only fixed sizes", frozenset(free[2] for free in room.free))
+    attend = None if control is None else control.check
+    bounder = Bounder(room if worth else None, attend)
+    graph = specialise(
         model,
         input_shapes=options.input_shapes,
         outputs=options.outputs,
         signature=options.signature,
         loop_timeout=options.loop_timeout,
-        attend=None if control is None else control.check,
+        attend=attend,
         show=_show if options.verbosity >= logs.DUMPS else None,
+        bounder=bounder,
     )
+    return graph, bounder.bounds
 
 
 def _show(name: str, graph: Graph) -> None:
     logs.logger("compiler").debug("after the pass %r:\n%s", name, graph.listing())
 
 
-def _ports(tensors: list[Tensor], aliases: dict[str, Tensor], states: int) -> list[Port]:
+def _ports(tensors: list[Tensor], aliases: dict[str, Tensor], hidden: int) -> list[Port]:
     named = {tensor: alias for alias, tensor in aliases.items()}
     return [
         Port(
@@ -162,5 +201,5 @@ def _ports(tensors: list[Tensor], aliases: dict[str, Tensor], states: int) -> li
             zero_point=tensor.zero_point if tensor.quantized else None,
             dynamic=tensor.dynamic,
         )
-        for tensor in tensors[: len(tensors) - states]
+        for tensor in tensors[: len(tensors) - hidden]
     ]

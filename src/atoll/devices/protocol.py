@@ -14,6 +14,7 @@ from atoll.records import Record
 
 if TYPE_CHECKING:
     from atoll.graph import Graph, Node
+    from atoll.sizing import Room
 
 NEVER = 2**63 - 1
 PRIORITIES = ("high", "medium", "low")
@@ -34,12 +35,14 @@ class Options(Record):
     verbosity: int = 0
     automatic_threads: bool = False  # The user gave no number, so a device may use fewer for a small model.
     signer: bytes | None = None  # For `load`: the raw Ed25519 key that the package was verified against.
+    room: Room | None = None  # The net's own choice of sizes to leave open.
     # The rest has had its effect by the time that a device is given a graph.
     input_shapes: Shapes | None = None
     outputs: list[str | int] | None = None
     signature: str | None = None
     devices: tuple[object, ...] | None = None  # Names, `Device` objects and open handles.
     timeout: float = math.inf
+    bounded: bool = True  # Whether sizes from the data get capacities.
 
 
 class Cost(Record):
@@ -222,6 +225,7 @@ class Device:
     name: str
     overhead = Cost(0.0, 0.0)  # Of each step, whatever it holds.
     interface = 1  # An artifact from a package is loaded only if this was the same when it was compiled.
+    skips_padding = False  # It heeds `Tensor.extents`, so a size that varies is worth a capacity.
     on_host = False  # It computes in this process and is always there, so the others fall back to it.
     # A vendor's compiler wraps its work in an operator that only one device runs. For such a device:
     own_operator: str | None = None  # It is not asked about models that lack this.

@@ -17,6 +17,7 @@ MAX_NODES = 200_000  # A branch or loop body counts once for each node that uses
 MAX_TENSORS = 1_000_000
 MAX_WORK = 1 << 40  # Multiply-adds in one node.
 MAX_PADDED = 1 << 26  # Elements of a window's padded input, if that is over 16 times the input.
+MAX_CAPACITY = 1 << 22  # Along an axis whose size varies. A longer one is compiled for its exact size.
 MAX_NESTING = 16  # Branches and loops within one another.
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -63,6 +64,14 @@ class Quantization:
         return len(self.scales) > 1 or self.blocks is not None
 
 
+class Extent(NamedTuple):
+    """With a tensor seen as [outer, capacity, inner], only the first `size` along the middle matter."""
+
+    capacity: int
+    inner: int
+    size: Tensor  # An int32 scalar.
+
+
 @dataclass(eq=False, repr=False)
 class Tensor:
     """One value in a graph. Tensors compare and hash by identity."""
@@ -83,6 +92,10 @@ class Tensor:
     )
     # For a float constant that a paired DEQUANTIZE made, the same in integers. A copy of it has none.
     levels: Tensor | None = field(default=None, init=False)
+    # These two only let a device save work, and a copy of the tensor has neither. No result depends on what
+    # lies past an extent.
+    extents: tuple[Extent, ...] = field(default=(), init=False)
+    masked: bool = field(default=False, init=False)  # A reader puts other values there.
 
     @property
     def rank(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -124,4 +125,15 @@ def _arranged(tensor: Tensor, order: Order, new: bool = False) -> Tensor:
     if order == plain(tensor.rank) and not new:
         return tensor
     shape = tuple(tensor.shape[axis] for axis in order)
-    return Tensor(f"{tensor.name}/arranged", shape, tensor.dtype, tensor.quantization, storage=tensor.storage)
+    arranged = Tensor(
+        f"{tensor.name}/arranged", shape, tensor.dtype, tensor.quantization, storage=tensor.storage
+    )
+    for place, axis in enumerate(order):
+        old, now = math.prod(tensor.shape[axis + 1 :]), math.prod(shape[place + 1 :])
+        arranged.extents += tuple(
+            each._replace(inner=each.inner // old * now)
+            for each in tensor.extents
+            if each.inner % old == 0 and old * shape[place] % (each.inner * each.capacity) == 0
+        )
+    arranged.masked = tensor.masked
+    return arranged

@@ -38,7 +38,8 @@ class Choices:
         for tensor in model.outputs[: len(old.outputs)]:
             tensor.signature = _signature(tensor, tensor.shape)
         if self._key is not None:
-            new = dict(zip((*old.inputs, *old.outputs), (*self.inputs, *model.outputs), strict=False))
+            new = dict(zip(old.inputs, model.inputs, strict=False))
+            new.update(zip(old.outputs, model.outputs, strict=False))
             sides = self._entry.inputs, self._entry.outputs
             names = [{name: new[tensor] for name, tensor in side.items() if tensor in new} for side in sides]
             model.signatures = {self._key: Signature(model, *names)}

@@ -16,6 +16,7 @@ from atoll.operators.deferred import AwaitsShapes
 from atoll.operators.interpreter import Watch
 from atoll.passes import counters, tidying, weights
 from atoll.passes.absorbing import absorb_into_products
+from atoll.passes.bounding import Bounder
 from atoll.passes.choices import Choices, InputShapes, Outputs
 from atoll.passes.layout import cancel_transposes
 from atoll.passes.pairs import fold_pairs
@@ -25,7 +26,7 @@ from atoll.passes.variables import Variables
 Pass = Callable[[Graph], Graph]
 
 
-def passes(model: Model, choices: Choices, watch: Watch) -> list[tuple[str, Pass]]:
+def passes(model: Model, choices: Choices, watch: Watch, bounder: Bounder) -> list[tuple[str, Pass]]:
     return [
         # These work on the model as it was stored, where shapes mean little.
         ("number the nodes", _everywhere(tidying.number_nodes)),
@@ -39,6 +40,8 @@ def passes(model: Model, choices: Choices, watch: Watch) -> list[tuple[str, Pass
         # Variables become inputs and outputs, and branches and loops are resolved where they can be.
         # Each node gets its shapes, and is folded, rewritten by `REWRITES`, expanded, or merged with a twin.
         ("trace", lambda graph: _traced(graph, Variables(model), choices, watch)),
+        # Sizes that vary, with the inputs or with the data, get capacities.
+        ("bound sizes", bounder),
         # These work on a pure graph with settled shapes.
         ("fold quantize pairs", _everywhere(fold_pairs)),
         ("cancel transposes", _everywhere(cancel_transposes)),
@@ -56,15 +59,19 @@ def specialise(
     loop_timeout: float = math.inf,
     attend: Callable[[], None] | None = None,
     show: Callable[[str, Graph], None] | None = None,
+    bounder: Bounder | None = None,
 ) -> Model:
     """A new, verified graph with static shapes, folded constants, and state as inputs and outputs.
 
     With `show`, the graph is also verified after each pass, and handed over with that pass's name.
+    Without a `bounder`, tensors whose size depends on the data stay `dynamic`.
     """
     model = Model.of(graph)
-    choices = Choices(model, signature, input_shapes, outputs)
+    choices, bounder = Choices(model, signature, input_shapes, outputs), bounder or Bounder(None)
     graph = choices.graph
-    for name, apply in passes(model, choices, Watch(attend, loop_timeout)):
+    for position, _, _ in bounder.room.free if bounder.room else ():
+        choices.inputs[position].dynamic = True
+    for name, apply in passes(model, choices, Watch(attend, loop_timeout), bounder):
         graph = apply(graph)
         if show is not None:
             show(name, graph)

@@ -68,6 +68,8 @@ class _Folder:
     def _copy(self, add: Composer, node: Node) -> bool:
         """Move the integers, and dequantize afterwards."""
         operator = operator_of(node)
+        if node.operator == "SELECT_V2" and node.derived:
+            return self._mask(add, node)
         if not isinstance(operator, Move) or not (
             isinstance(operator, Selection) or node.operator in _COPIES
         ):
@@ -87,6 +89,21 @@ class _Folder:
         )
         for integers, out in zip(moved, node.outputs, strict=True):
             add("DEQUANTIZE", integers, out=out, paired=True)
+        return True
+
+    def _mask(self, add: Composer, node: Node) -> bool:
+        """Zeros past a live size must not keep a product from the integers that it has at a fixed one."""
+        inside, real, fill = node.operands
+        if (stored := self._stored(real)) is None or fill.data is None or fill.size != 1 or fill.data.any():
+            return False
+        zero = add.constant(np.array(stored.zero_point, stored.dtype), stored.quantization)
+        stored.masked = real.masked
+        add(
+            "DEQUANTIZE",
+            add("SELECT_V2", inside, stored, zero, out=add.like(stored)),
+            out=node.output,
+            paired=True,
+        )
         return True
 
     def _product(self, add: Composer, node: Node) -> bool:

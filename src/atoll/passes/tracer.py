@@ -337,7 +337,7 @@ def trace(source: Graph, inputs: list[Tensor], variables: Variables, watch: Watc
     tracing = Tracing(Budget(allowance, watch.attend), watch, variables)
     states: list[State] = []
     tracer = Tracer(tracing, lambda key, like: tracing.variables.first(str(key), like, states))
-    results = _named(tracer.simplifier, tracer.call(source, inputs), source.outputs)
+    results = named_outputs(tracer.simplifier, tracer.call(source, inputs), source.outputs)
     before = list(tracer.parameters.values())
     after = [tracer.read(name, tensor) for name, tensor in tracer.parameters.items()]
     after = [
@@ -355,7 +355,7 @@ def trace(source: Graph, inputs: list[Tensor], variables: Variables, watch: Watc
     return graph
 
 
-def _named(simplifier: Simplifier, results: list[Tensor], declared: list[Tensor]) -> list[Tensor]:
+def named_outputs(simplifier: Simplifier, results: list[Tensor], declared: list[Tensor]) -> list[Tensor]:
     """Outputs keep the source's names, whatever they were merged with."""
     written = {tensor for node in simplifier.nodes for tensor in node.outputs}
     named: dict[Tensor, Tensor] = {}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from atoll.compiler.plan import Plan
-from atoll.compiler.ports import Port, Role
+from atoll.compiler.ports import Port, Role, Shape
 from atoll.devices.protocol import Buffer, Control, Program, Runner
 from atoll.devices.registry import HOST
 from atoll.runtime.arrays import Array, Inputs, Out, allocate, fit_out, overlap, preferred_layout, usable
@@ -19,6 +19,16 @@ from atoll.runtime.stages import HostStage, UnitStage
 
 if TYPE_CHECKING:
     from atoll.compiler.fallback import Fallback
+
+
+Shapes = tuple[Shape, ...]
+
+
+class Misfit(Exception):
+    """An instance could not finish a run. `short` has each size from the data that needs more room."""
+
+    def __init__(self, short: dict[int, int]) -> None:
+        self.short = short
 
 
 class Relay:
@@ -80,6 +90,8 @@ class Instance:
 
     fallback: Fallback | None = None  # What can answer while this one's devices cannot,
     spare: Instance | None = None  # and its instance, once that has been needed.
+    grown: Instance | None = None  # What took its place when a size from the data needed more room.
+    grew = False  # It took another's place.
     used = 0  # When a request last came for it.
 
     def __init__(self, plan: Plan, programs: Sequence[Program], threads: int, max_idle: int) -> None:
@@ -102,6 +114,24 @@ class Instance:
         estimate, bounded = sum(each.estimate for each in programs), all(each.bounded for each in programs)
         self.whole = HostStage(estimate, max(widths, default=1), True, bounded)
         self.on_host = all(step.device in HOST for step in plan)
+
+    def latest(self) -> Instance:
+        return self.grown.latest() if self.grown else self
+
+    def holds(self, shapes: Shapes) -> bool:
+        """Whether it has the room for inputs of these shapes."""
+        return shapes == self.shapes
+
+    def serves(self, shapes: Shapes) -> bool:
+        return shapes == self.shapes
+
+    def ports(self, shapes: Shapes) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+        """Its inputs and outputs, as they are for shapes that it serves."""
+        return self.inputs, self.outputs
+
+    def adapted(self, runner: Runner) -> Runner:
+        """A runner of the plan's slots, as one of the model's own inputs, outputs and states."""
+        return runner
 
     def _placed(self, port: Port, slot: int) -> Port:
         roles = tuple(
@@ -133,11 +163,12 @@ class Instance:
                 partial(stage.run, run) if isinstance(stage, HostStage) else run for stage, run in pairs
             ]
         if len(runners) == 1 and (self.programs[0].checks_arguments or not self.on_host):
-            return runners[0]
-        return Relay(self.plan, runners, preferred_layout(self.programs), self.on_host)
+            return self.adapted(runners[0])
+        checks = self.on_host and not self.plan.bounds
+        return self.adapted(Relay(self.plan, runners, preferred_layout(self.programs), checks))
 
     def give_back(self, workspace: Runner) -> None:
-        if not self.closed:
+        if not (self.closed or self.grown):
             self.idle.append(workspace)
 
     def run_pooled(self, inputs: Inputs, out: Out, request: Request) -> list[np.ndarray]:
@@ -214,5 +245,5 @@ class Instance:
         self.idle.clear()
         for program in self.programs:
             program.close()
-        if self.spare:
-            self.spare.close()
+        for other in filter(None, (self.spare, self.grown)):
+            other.close()

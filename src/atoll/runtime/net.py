@@ -15,13 +15,13 @@ import numpy as np
 from atoll import logs
 from atoll.compiler import load_plan
 from atoll.compiler.loading import note_obsolete
-from atoll.compiler.options import Deadline, checked, shapes_of
-from atoll.compiler.ports import Port, Shape
+from atoll.compiler.options import Deadline, checked
+from atoll.compiler.ports import Port
 from atoll.devices.protocol import Control, Device, Options, Rhythm
 from atoll.errors import DeviceError, InputError
 from atoll.runtime import arrays
 from atoll.runtime.arrays import CLOSED, Array, Inputs, Out, OutArgument, whole_number
-from atoll.runtime.instance import Instance
+from atoll.runtime.instance import Instance, Misfit, Shapes
 from atoll.runtime.request import Line, Priority, Request, Times, declared, nanoseconds, priority_level
 from atoll.runtime.scheduler import SCHEDULER
 from atoll.runtime.seat import Seat, Seated
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from atoll.runtime.queue import Queue
     from atoll.runtime.stream import Stream
     from atoll.runtime.ticket import Ticket
+    from atoll.runtime.variants import Variants
     from atoll.runtime.weights import WeightStore
     from atoll.store.signing import Key
 
@@ -50,6 +51,7 @@ class Net(Seated):
     """A model that is ready to run, from any number of threads. `atoll.compile` makes it."""
 
     _fallen = False
+    _resizable = False  # Whether inputs may have other shapes than their signatures allow.
     _rhythm: Rhythm | None = None
 
     def __init__(
@@ -73,7 +75,7 @@ class Net(Seated):
         first = self._load(source, options, control or Deadline(options.timeout))
         note_obsolete(first.plan, options)
         self._first: Instance | None = first
-        self._others: dict[tuple[Shape, ...], Instance] = {}  # Replaced whole, so that readers need no lock.
+        self._others: dict[None, Variants] = {}  # Made on first use, by whichever thread comes first.
         self.inputs, self.outputs = first.inputs, first.outputs
         self.plan, self.from_cache = first.plan.outline(), first.plan.from_cache
         self._warned_at: float | None = None
@@ -271,9 +273,10 @@ class Net(Seated):
         for seat in self._all_seats():
             seat.release()
             seat.initial = [(name, value.copy()) for name, value in seat.initial]  # They lay in a mapping.
-        others, self._others = self._others, {}
-        for instance in filter(None, (first, *others.values())):
-            instance.close()
+        while self._others:
+            self._others.popitem()[1].close()
+        if first:
+            first.close()
 
     def __del__(self) -> None:
         if self._rhythm:  # A future may keep it for longer than the net lives.
@@ -312,11 +315,15 @@ class Net(Seated):
     # The way of one request.
 
     def _check(self, given: Sequence[object], out: OutArgument) -> tuple[Sequence[Array], Out]:
-        ports: Sequence = self.inputs
+        return self._check_against(self.inputs, self.outputs, given, out)
+
+    def _check_against(
+        self, ports: Sequence, outputs: Sequence[Port], given: Sequence[object], out: OutArgument
+    ) -> tuple[Sequence[Array], Out]:
         if len(given) != len(ports) or not all(map(arrays.usable, given, ports)):
             self._opened()
             given = arrays.checked(ports, given)
-        return given, None if out is None else arrays.check_out(self.outputs, out)  # type: ignore[return-value]
+        return given, None if out is None else arrays.check_out(outputs, out)  # type: ignore[return-value]
 
     def _request(self, priority: Priority | None, timeout: float | None) -> Request:
         request = Request(self._level if priority is None else priority_level(priority), timeout)
@@ -344,6 +351,7 @@ class Net(Seated):
     def _is_quick(self, instance: Instance) -> bool:
         """Whether its runs are too brief for the scheduler, and nothing about them is logged or booked."""
         plain = self._level < LOW and self._rhythm is None and self._options.verbosity < 2
+        plain = plain and not instance.plan.bounds  # Its workspaces do not check their arguments.
         return plain and instance.whole.brief and instance.on_host and not self._fallen and bool(self._first)
 
     def _offer_fast_path(self, seat: Seat, instance: Instance) -> None:
@@ -359,7 +367,7 @@ class Net(Seated):
         self._latest[request.thread] = request
         instance = self._instance(inputs, request)
         try:
-            result = work(instance, inputs, out, request)
+            instance, result = self._fitted(work, instance, inputs, out, request)
             if self._fallen:
                 self._fallen = False
                 logs.logger("runtime").info("the device is answering again")
@@ -372,6 +380,18 @@ class Net(Seated):
             message = "request: %.6f s queued, %.6f s on devices, %.6f s in all"
             logs.logger("runtime").debug(message, *request.times())
         return instance, result
+
+    def _fitted(
+        self, work: Work[Result], instance: Instance, inputs: Inputs, out: Out, request: Request
+    ) -> tuple[Instance, Result]:
+        """A run changes nothing until it has succeeded, so one that lacks room can be repeated."""
+        while True:
+            try:
+                return instance, work(instance, inputs, out, request)
+            except Misfit as error:
+                misfit = error.with_traceback(None)
+            instance = self._variants().instead(misfit, instance, _shapes(inputs), self._reload, request)
+            instance.used = request.created
 
     def _warn(self, reason: str) -> None:
         fallen, self._fallen = self._fallen, True
@@ -395,38 +415,67 @@ class Net(Seated):
             raise InputError(CLOSED)
         return source
 
+    def _variants(self) -> Variants:
+        if (variants := self._others.get(None)) is None:
+            from atoll.runtime.variants import Variants
+
+            variants = self._others.setdefault(
+                None, Variants(self._opened(), self._options, self._max_shapes)
+            )
+        return variants
+
     def _known(self, inputs: Inputs) -> Instance | None:
         first = self._opened()
-        if not first.elastic:
-            return first
-        shapes = tuple([array.shape for array in inputs])
-        return first if shapes == first.shapes else self._others.get(shapes)
+        if not (first.elastic or self._resizable) or (shapes := _shapes(inputs)) == first.shapes:
+            return first.latest()
+        return self._variants().find(shapes)
 
     def _instance(self, inputs: Inputs, request: Request) -> Instance:
-        if (instance := self._known(inputs)) is None:
-            with (place := allocate_lock()):
-                self._compiling.wait(place, request)
-                if (instance := self._known(inputs)) is None:
-                    shapes = shapes_of([array.shape for array in inputs])
-                    instance = self._load(self._model(), self._options._replace(input_shapes=shapes), request)
-                    kept = [*sorted(self._others.values(), key=lambda other: other.used), instance]
-                    self._others = {each.shapes: each for each in kept[-self._max_shapes :]}
+        instance = self._known(inputs) or self._variants().instance(_shapes(inputs), self._reload, request)
         instance.used = request.created
         return instance
+
+    def _resized(self, shapes: Shapes) -> Stream:
+        """A stream whose ports have these shapes, which may be any that the model can run."""
+        from atoll.runtime.stream import Stream
+
+        instance = self._opened()
+        if shapes != instance.shapes:
+            self._resizable, request = True, self._request(None, None)
+            with (presence := allocate_lock()):
+                request.adopt(presence)
+                instance = self._variants().instance(shapes, self._reload, request)
+        seat = Seat(instance.plan.states, len(instance.outputs))
+        self._seats[id(seat)] = seat
+        stream = Stream(self, seat, 0)
+        stream.inputs, stream.outputs = ports = instance.ports(shapes)
+        vars(stream).update(_check=partial(self._check_against, *ports))
+        return stream
+
+    def _reload(self, options: Options, control: Control) -> Instance:
+        return self._load(self._model(), options, control)
 
     def _spare(self, instance: Instance, request: Request) -> Instance:
         if instance.spare is None and instance.fallback:
             with (place := allocate_lock()):
                 self._compiling.wait(place, request)
                 # No deadline stops this, or a camera with a short one would never get its fallback.
-                control = Deadline(self._options.timeout)
-                instance.spare = instance.spare or self._load(*instance.fallback, control)
+                control, (source, options) = Deadline(self._options.timeout), instance.fallback
+                spare = instance.spare or self._load(source, options, control)
+                if spare.plan.bounds:  # A twin is another model, which this net could not give more room.
+                    spare = self._load(source, options._replace(bounded=False), control)
+                instance.spare = spare
         assert instance.spare is not None
         return instance.spare
 
     def _load(self, source: Source, options: Options, control: Control) -> Instance:
         plan, programs = load_plan(source, options, control)
-        instance = Instance(plan, programs, options.threads, self._max_idle)
+        kind = Instance
+        if plan.bounds:
+            from atoll.runtime.padded import PaddedInstance
+
+            kind = PaddedInstance
+        instance = kind(plan, programs, options.threads, self._max_idle)
         try:
             if source.twin is not None or not instance.on_host:
                 from atoll.compiler.fallback import find_fallback
@@ -451,6 +500,10 @@ class Net(Seated):
 
     def _all_seats(self) -> list[Seat]:
         return [seat for reference in self._seats.valuerefs() if (seat := reference())]
+
+
+def _shapes(inputs: Inputs) -> Shapes:
+    return tuple([array.shape for array in inputs])
 
 
 def _slots(instance: Instance, narrow: bool) -> int:

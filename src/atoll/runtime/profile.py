@@ -95,7 +95,8 @@ def measure(runs: int, instance: Instance, inputs: Inputs, out: Out, request: Re
 
         return runner
 
-    relay = Relay(plan, [timed(number, step) for number, step in enumerate(plan)], (64, 1), False)
+    runners = [timed(number, step) for number, step in enumerate(plan)]
+    relay = instance.adapted(Relay(plan, runners, (64, 1), False))
     arguments = [array.numpy() if isinstance(array, Buffer) else array for array in inputs]
     arguments += [np.array(value, order="C") for _, value in plan.states]
     relay(arguments, None, request)

@@ -74,7 +74,10 @@ class Workers:
 
     def calling(self) -> bool:
         """Whether the calling thread is one of these."""
-        return get_ident() in self._idents
+        return self.has(get_ident())
+
+    def has(self, thread: int) -> bool:
+        return thread in self._idents
 
     def _add_thread(self) -> None:
         """If the system has none to give, tasks wait for a busy one."""

@@ -36,7 +36,8 @@ def run_stream(stream: Stream, inputs: Sequence[np.ndarray], request: Request) -
 
 def introduction(key: str, net: Net) -> tuple[bytes, list[Piece]]:
     """The reply that tells a client of a net: the same plan, as one step on the service."""
-    plan = net._opened().plan
+    own = net._opened().plan
+    plan = Plan.of(own, own.inputs, own.outputs, own.states, own.subject)  # The service does any padding.
     step = Step(
         device=ServiceDevice.name,
         operators=tuple(name for step in plan for name in step.operators),
@@ -52,7 +53,7 @@ def introduction(key: str, net: Net) -> tuple[bytes, list[Piece]]:
     sections = {name: as_bytes(data).copy() for name, data in whole.sections.items()}
     description: messages.NetDescription = {
         "net": key,
-        "plan": {**whole.description, "from_cache": plan.from_cache},
+        "plan": {**whole.description, "from_cache": own.from_cache},
         "sections": [(name, data.size) for name, data in sections.items()],
         "gives": [port.dtype.str for port in plan.outputs] + [value.dtype.str for _, value in plan.states],
     }

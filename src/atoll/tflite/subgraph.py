@@ -18,7 +18,7 @@ from atoll.tflite.model import SharedModel, describe
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from atoll import Net
+    from atoll import Net, Stream
     from atoll.graph import Tensor
     from atoll.tflite.model import TensorOutline
 
@@ -26,7 +26,6 @@ Shape = tuple[int, ...]
 Buffers = dict[int | None, np.ndarray]  # By a port's `index`, which those of a .tflite always have.
 Details = dict[str, Any]  # LiteRT's plain dicts, which clients index as they please.
 
-MAX_SHAPES = 16  # Kept in memory. Others come back from the cache on disk.
 # Each inner tensor that is read costs a compilation. A client that reads more than this wants them all.
 MAX_WATCHED = 4
 _SEQUENCES = (list, tuple)
@@ -34,22 +33,21 @@ _UNALLOCATED = "call allocate_tensors() first"
 
 
 class _Allocation:
-    """The net and the buffers for one set of input shapes."""
+    """The stream and the buffers for one set of input shapes."""
 
-    def __init__(self, net: Net, buffers: Buffers, last_inputs: list[np.ndarray]) -> None:
-        self.net, self.buffers, self.last_inputs = net, buffers, last_inputs
-        self.stream = net.stream()
+    def __init__(self, net: Net, stream: Stream, buffers: Buffers, last_inputs: list[np.ndarray]) -> None:
+        self.net, self.stream, self.buffers, self.last_inputs = net, stream, buffers, last_inputs
         self.initial = self.stream.state
         self.has_run = False
-        inputs = [buffers[port.index] for port in net.inputs]
+        inputs = [buffers[port.index] for port in stream.inputs]
         outputs: list[np.ndarray | None] = []
-        for port in net.outputs:
+        for port in stream.outputs:
             if not port.dynamic and port.index not in buffers:
                 buffers[port.index] = allocate(port.shape, port.dtype)
             # An output may repeat another, or be an input.
             repeats = any(buffers.get(port.index) is array for array in (*inputs, *outputs))
             outputs.append(None if port.dynamic or repeats else buffers[port.index])
-        self.dynamic = [(place, port.index) for place, port in enumerate(net.outputs) if port.dynamic]
+        self.dynamic = [(place, port.index) for place, port in enumerate(stream.outputs) if port.dynamic]
         self.call = self.stream.bind(inputs, outputs)
         # Memoryviews copy small arrays in a third of NumPy's time.
         pairs = zip(last_inputs, inputs, strict=False)
@@ -77,7 +75,6 @@ class Subgraph:
         self._shapes: dict[int, Shape] = {i: tuple(self._records[i]["shape"]) for i in self._inputs}
         self._others: list[Subgraph] = []  # The first subgraph holds the rest.
         self._watched: list[int] = []
-        self._kept: dict[tuple[Shape, ...], _Allocation] = {}  # Most recently used last.
         self._latest: _Allocation | None = None
         self._ready: _Allocation | None = None  # The latest, unless an input has been resized since.
         self._why_not_ready = _UNALLOCATED
@@ -143,24 +140,22 @@ class Subgraph:
         if self._ready is not None:
             return
         shapes = tuple(self._shapes.values())
-        allocation = self._kept.pop(shapes, None)
-        if allocation is None:
-            try:
-                net = self._compile(shapes, self._watched)
-            except RuntimeError as error:
-                self._why_not_ready = str(error)
-                if self._has_placeholder():
-                    return
-                raise
-            inputs = {port.index: allocate(port.shape, port.dtype) for port in net.inputs}
-            last = [allocate(port.shape, port.dtype) for port in net.inputs if self._has_inner]
-            allocation = _Allocation(net, inputs, last)
-            if len(self._kept) == MAX_SHAPES:
-                del self._kept[next(iter(self._kept))]
+        try:
+            net, stream = self._stream(self._latest.net if self._latest else None, shapes, self._watched)
+        except RuntimeError as error:
+            self._why_not_ready = str(error)
+            if self._has_placeholder():
+                return
+            raise
+        inputs = {port.index: allocate(port.shape, port.dtype) for port in stream.inputs}
+        last = [allocate(port.shape, port.dtype) for port in stream.inputs if self._has_inner]
+        allocation = _Allocation(net, stream, inputs, last)
         for index in self._inputs:
             if index in self._buffers:  # It was not resized, so it keeps its value.
                 allocation.buffers[index][...] = self._buffers[index]
-        self._kept[shapes] = self._latest = allocation
+        if self._latest:
+            self._latest.stream.close()
+        self._latest = allocation
         self._buffers = allocation.buffers
         self.reset_all_variables()
         self._ready = allocation
@@ -281,11 +276,11 @@ class Subgraph:
         if index not in inner:
             raise ValueError(f"tensor {index} has no value: no operator writes numbers to it")
         watched = [*self._watched, index] if len(self._watched) < MAX_WATCHED else inner
-        shapes = tuple(port.shape for port in old.net.inputs)
-        new = _Allocation(self._compile(shapes, watched), old.buffers.copy(), old.last_inputs)
+        shapes = tuple(port.shape for port in old.stream.inputs)
+        new = _Allocation(*self._stream(None, shapes, watched), old.buffers.copy(), old.last_inputs)
         if old.has_run:
             new.stream.state = {k: v for k, v in old.stream.previous_state.items() if k in new.initial}
-            for port, result in zip(new.net.outputs, new.stream.run(*old.last_inputs), strict=True):
+            for port, result in zip(new.stream.outputs, new.stream.run(*old.last_inputs), strict=True):
                 if port.dynamic:
                     new.buffers.setdefault(port.index, result)
                 elif port.index not in old.buffers:
@@ -294,7 +289,15 @@ class Subgraph:
         found: Buffers = {number: new.buffers[number] for number in watched if number in new.buffers}
         ready, buffers = (new, new.buffers) if self._ready is old else (None, {**self._buffers, **found})
         # One call, which Ctrl-C cannot split.
-        vars(self).update(_watched=watched, _kept={shapes: new}, _latest=new, _ready=ready, _buffers=buffers)
+        vars(self).update(_watched=watched, _latest=new, _ready=ready, _buffers=buffers)
+
+    def _stream(self, net: Net | None, shapes: tuple[Shape, ...], watched: list[int]) -> tuple[Net, Stream]:
+        """One net serves every shape, and decides what to compile."""
+        try:
+            net = net or self._compile(shapes, watched)
+            return net, net._resized(shapes)
+        except Error as error:
+            raise RuntimeError(str(error)) from error
 
     def _compile(self, shapes: tuple[Shape, ...], watched: list[int]) -> Net:
         # What equals the default is left out, so that the cache serves the drop-in and the API alike.
@@ -306,10 +309,7 @@ class Subgraph:
         if self._number:
             keys = (key for key, entry in self._model.signatures.items() if entry["subgraph"] == self._number)
             settings["signature"] = next(keys)
-        try:
-            return atoll.compile(self._model.source, **settings)
-        except Error as error:
-            raise RuntimeError(str(error)) from error
+        return atoll.compile(self._model.source, **settings)
 
     def _checked(self, index: SupportsIndex) -> int:
         index = operator.index(index)

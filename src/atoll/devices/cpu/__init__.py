@@ -27,7 +27,7 @@ _SECONDS_PER_OPERATION = 5e-11
 
 class CpuDevice(Device):
     name = "cpu"
-    on_host = True
+    on_host = skips_padding = True
     interface = interface.VERSION
     overhead = Cost(1e-6, 1e-6 * _WATTS)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from atoll.devices.fusion.language import Index, Pointer
+from atoll.devices.fusion.needs import Need, Stop
 from atoll.devices.fusion.vectors import Vectors
 from atoll.devices.fusion.views import View
 from atoll.graph import Shape
@@ -23,6 +24,8 @@ class Layout(NamedTuple):
     zero: int | None
     indexed: bool
     local: bool
+    reach: int = 0  # If not 0, what indexes it may be stale, and must be kept below this.
+    stops: tuple[int, ...] = ()  # The output's axes along which the run says where to stop.
 
     @classmethod
     def of(cls, view: View) -> Layout:
@@ -36,6 +39,12 @@ class Operand(NamedTuple):
     strides: Shape
     zero: int | None
     indexed: bool
+    reach: int = 0
+    stops: Mapping[int, Index] = {}
+
+    def end(self, axis: int) -> Index:
+        """How many indices along a free axis matter, which is at least one. Going further does no harm."""
+        return self.stops.get(axis, self.shape[axis])
 
     def at(self, position: Sequence[Index]) -> Operand:
         return self._replace(pointer=self.pointer.at(position, self.strides))
@@ -50,6 +59,13 @@ class Kernel:
     """
 
     free: int
+    # Whether it may be told where to stop, by `Operand.end`. It must then write only its output, read no more
+    # than its views say, and be safe on any bits: what earlier kernels skipped holds whatever was there.
+    stops_early: ClassVar[bool] = False
+
+    def with_another_axis(self) -> Kernel | None:
+        """The same kernel for operands in which a free axis has been divided in two, if it can be had."""
+        return None
 
     def cycles(self, target: type[Vectors], views: Sequence[View]) -> float:
         """An estimate, with everything in the nearest cache."""
@@ -78,6 +94,9 @@ class Launch(NamedTuple):
     jumps_to: object = None  # If its kernel says so, the run goes on at the launch that `lands` this.
     lands: object = None
     turns: int = 0  # Of the loop that its jump closes, if they are known.
+    needs: tuple[Need, ...] = ()  # What matters of the output's buffer.
+    stops: tuple[Stop, ...] = ()
+    stale: bool = False  # Launches of its program stop early, so some of its operands may be any bits.
 
 
 def ceiling(count: int, size: int) -> int:

@@ -27,6 +27,7 @@ class Table(NamedTuple):
     lanes: int
     zero: int | None
     load: Callable[[Pointer], Any]  # Reads the vector that starts elsewhere.
+    reach: int = 0  # As `Layout.reach`.
 
 
 class Uniform(Value):
@@ -194,9 +195,14 @@ TOGETHER.update((long_formula, look_up))
 
 @costs(3)
 def gather(v: Vectors, table: Table, offsets: Value) -> Any:
-    """The offsets must be in range."""
+    """The offsets must be in range, unless the table says how far it reaches."""
+
+    def within(offsets: Value) -> Value:
+        return v.minimum(v.maximum(offsets, 0), table.reach - 1) if table.reach else offsets
+
     if isinstance(offsets, Uniform):
-        return table.load(table.pointer + offsets.scalar)
+        return table.load(table.pointer + within(offsets.scalar))
+    offsets = within(offsets)
     if table.stride:
         offsets += v.constants([min(lane, table.used - 1) * table.stride for lane in range(table.lanes)], I32)
     dtype = table.pointer.dtype

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from atoll.devices.cpu.generating.batches import MOST_TASKS, Batch, cut, shifts_of
+from atoll.devices.cpu.generating.batches import MOST_TASKS, Batch, cut, cuts_live, shifts_of
 from atoll.devices.cpu.generating.costs import Costs
 from atoll.devices.fusion.kernel import Launch, ceiling
 from atoll.devices.fusion.views import Storage, View
@@ -92,7 +92,7 @@ def banded(
     for launch, axis in zip(run, chain.axes, strict=True):
         cycles += sum(costs.crossing(view, axis) for view in launch.views if view.buffer not in inner)
     shifts = [
-        shifts_of(launch, own) * [not view.buffer.local for view in piece.views]
+        shifts_of(launch, own) * ([not view.buffer.local for view in piece.views] + [True] * len(piece.stops))
         for launch, piece, own in zip(run, pieces, zip(*cuts, strict=True), strict=True)
     ]
     return Batch(pieces, shifts, len(shifts[0]), cycles)
@@ -116,7 +116,7 @@ def _best(
         local = _in_scratch(
             pieces, {b: window for b, window in (_windows(run, chain, count) or {}).items() if b in inner}
         )
-        choices.append(_Choice(costs.elapsed(local, tasks), local, [sizes]))
+        choices.append(_Choice(costs.elapsed(local, tasks, cuts_live(run[0], sizes[0][0])), local, [sizes]))
         if count == 1 and unit_bytes > _SCRATCH_BYTES[-1] and 2 * tasks <= MOST_TASKS:
             # One image of a batch, or one head of attention, may still be too large.
             for finer in (each for each in chains(pieces) if len(each.axes) == len(run)):

@@ -16,7 +16,8 @@ class Batch(NamedTuple):
     """Tasks that each make the same calls on other memory."""
 
     launches: Sequence[Launch]  # As the first task has them.
-    shifts: Sequence[np.ndarray]  # For each launch, the bytes that each task adds to each operand.
+    shifts: Sequence[np.ndarray]  # For each launch, the bytes that each task adds to each operand,
+    # and then the index at which it starts along the axis of each stop.
     tasks: int
     cycles: float  # From start to end, on all threads.
 
@@ -25,16 +26,25 @@ def cut(launch: Launch, axis: int, size: int) -> Launch:
     return launch._replace(views=[view.slice(axis, 0, size) for view in launch.views])
 
 
+def cuts_live(launch: Launch, axis: int) -> bool:
+    """Whether pieces along this axis may have nothing to do."""
+    return any(stop.axis == axis for stop in launch.stops)
+
+
 def shifts_of(launch: Launch, cuts: Sequence[tuple[int, int]]) -> np.ndarray:
     """For pieces of so many along each of some axes, one after another.
 
     The last piece moves back to be as large as the others, so that one kernel serves them all.
     """
-    shifts, shape = np.zeros((1, len(launch.views)), np.int64), list(launch.views[-1].shape)
+    shifts, shape = (
+        np.zeros((1, len(launch.views) + len(launch.stops)), np.int64),
+        list(launch.views[-1].shape),
+    )
     for axis, size in cuts:
         starts = np.minimum(np.arange(0, shape[axis], size), shape[axis] - size)
-        more = np.outer(starts, [view.strides[axis] * view.dtype.itemsize for view in launch.views])
-        shifts, shape[axis] = (shifts[:, None] + more).reshape(-1, len(launch.views)), size
+        steps = [view.strides[axis] * view.dtype.itemsize for view in launch.views]
+        more = np.outer(starts, steps + [int(stop.axis == axis) for stop in launch.stops])
+        shifts, shape[axis] = (shifts[:, None] + more).reshape(-1, shifts.shape[1]), size
     return shifts
 
 

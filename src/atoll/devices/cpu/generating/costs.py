@@ -63,10 +63,12 @@ class Costs:
         by_rows = view.shape[axis] * view.strides[axis] * view.dtype.itemsize > (high - low) * 0.6
         return 0.0 if by_rows else 2 * foreign / threads
 
-    def elapsed(self, launches: Sequence[Launch], tasks: int) -> float:
+    def elapsed(self, launches: Sequence[Launch], tasks: int, uneven: bool = False) -> float:
+        """If they are `uneven`, only the first few tasks may have work, which fewer threads can share."""
         each = sum(map(self.call, launches))
         late = 1 + 0.02 * max(each / SLICE - 2, 0)  # So that long tasks are taken only for a real gain.
         shared = _STAGE + _SHARE * self.threads + each * 0.05  # Threads never end together.
+        shared += each * (1 - 1 / self.threads) * uneven
         return ceiling(tasks, self.threads) * (each + _TASK * (tasks > 1)) * late + shared * (
             min(tasks, self.threads) > 1
         )

@@ -19,10 +19,12 @@ from atoll.devices.cpu.generating.lowering import lower
 from atoll.devices.cpu.generating.memory import CpuMemory, place_buffers, set_apart, weight_sections
 from atoll.devices.cpu.generating.pacing import long_launches, paced
 from atoll.devices.cpu.generating.schedule import TaskCutter
+from atoll.devices.cpu.generating.stops import with_stops
 from atoll.devices.cpu.generating.targets import BASELINES, TARGETS, Vectors
 from atoll.devices.cpu.running.interface import MAX_THREADS, Base, Board, Call, Description, Frame
 from atoll.devices.fusion import llvm
 from atoll.devices.fusion.kernel import Kernel, Launch, Layout, Operand
+from atoll.devices.fusion.language import I32, I64
 from atoll.devices.protocol import Artifact, Control, Options
 from atoll.errors import ModelError
 from atoll.graph import Graph
@@ -30,6 +32,7 @@ from atoll.graph import Graph
 log = logging.getLogger("atoll.cpu")
 
 Key = tuple[Kernel, tuple[Layout, ...]]
+_STOP_WORDS = 4  # After a call's operands, for each stop: where its count lies, and its `words`.
 _WORTH_A_THREAD = 400_000  # Cycles of the whole run.
 
 
@@ -48,7 +51,7 @@ def schedule(graph: Graph, target: type[Vectors], options: Options, control: Con
         worthwhile = min(max(int(work / _WORTH_A_THREAD), 1), MAX_THREADS)
         threads = min(threads, worthwhile)
         most = worthwhile if threads > 1 else 1  # A package may meet more cores than it was cut for.
-    for batch in TaskCutter(target, threads, lowering.launches, options.fuse).batches():
+    for batch in TaskCutter(target, threads, with_stops(lowering.launches), options.fuse).batches():
         control.check()
         batches.append(batch)
     return Schedule(batches, lowering.faults, min(most, max((batch.tasks for batch in batches), default=1)))
@@ -94,7 +97,8 @@ def generate(graph: Graph, name: str, options: Options, control: Control) -> Art
 
 
 def key_of(launch: Launch) -> Key:
-    return launch.kernel, tuple(map(Layout.of, launch.views))
+    *layouts, out = (Layout.of(view)._replace(reach=view.reach * launch.stale) for view in launch.views)
+    return launch.kernel, (*layouts, out._replace(stops=tuple(stop.axis for stop in launch.stops)))
 
 
 def emit(module: ir.Module, name: str, key: Key, target: type[Vectors], long: bool = False) -> None:
@@ -105,7 +109,20 @@ def emit(module: ir.Module, name: str, key: Key, target: type[Vectors], long: bo
         word = words[place]
         base = v.parameters[2] if layout.local else bases[word & (1 << Base.BITS) - 1]
         pointer = (base + (word >> Base.BITS)).pointer(layout.dtype)
-        operands.append(Operand(pointer, layout.shape, layout.strides, layout.zero, layout.indexed))
+        operands.append(
+            Operand(pointer, layout.shape, layout.strides, layout.zero, layout.indexed, layout.reach)
+        )
+    ends = {}
+    for number, axis in enumerate(key[1][-1].stops):
+        word, slope, base, divisor = (
+            words[len(operands) + _STOP_WORDS * number + at] for at in range(_STOP_WORDS)
+        )
+        count = (bases[word & (1 << Base.BITS) - 1] + (word >> Base.BITS)).pointer(I32)[0].to(I64)
+        end = (count * slope + base) / divisor
+        with v.when(end < 1):
+            v.finish()
+        ends[axis] = v.minimum(end, operands[-1].shape[axis])
+    operands[-1] = operands[-1]._replace(stops=ends)
     pacing = paced(v, bases + -Frame.BASES, v.parameters[2]) if long else nullcontext()
     with v.flushing(key[0].multiplies_floats(operands)), pacing:
         key[0].emit(v, operands)
@@ -145,12 +162,16 @@ def _tables(batches: Sequence[Batch], addresses: Sequence[int], memory: CpuMemor
         for launch, shifts in zip(batch.launches, batch.shifts, strict=True):
             first = [
                 addresses[label],
-                Call.OPERANDS + len(launch.views),
+                Call.OPERANDS + len(launch.views) + _STOP_WORDS * len(launch.stops),
                 label,
                 *map(memory.operand, launch.views),
+                *(word for stop in launch.stops for word in (memory.operand(stop.size), *stop.words())),
             ]
             rows = np.tile(np.array(first, np.int64), (batch.tasks, 1))
-            rows[:, Call.OPERANDS :] += shifts << Base.BITS
+            count = len(launch.views)
+            rows[:, Call.OPERANDS : Call.OPERANDS + count] += shifts[:, :count] << Base.BITS
+            stops = rows[:, Call.OPERANDS + count :]  # Each task counts from its own start.
+            stops[:, 2::_STOP_WORDS] -= shifts[:, count:] * stops[:, 3::_STOP_WORDS]
             columns.append(rows)
             label += 1
         block = np.concatenate(columns, axis=1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from atoll.devices.cpu.generating.batches import Batch, loops_of
 from atoll.devices.cpu.running.interface import Base
+from atoll.devices.fusion.kernel import Launch
 from atoll.devices.fusion.memory import ALIGNMENT, Arena, Memory, unique_names
 from atoll.devices.fusion.views import Storage, View
 
@@ -17,13 +18,22 @@ _LARGE_BYTES = 16 << 10
 
 class CpuMemory(Memory):
     def __init__(self, batches: Sequence[Batch], arena: Arena, reuse: bool) -> None:
-        super().__init__([batch.launches for batch in batches], arena, reuse, loops_of(batches))
+        stages = [list(map(_with_counts, batch.launches)) for batch in batches]
+        super().__init__(stages, arena, reuse, loops_of(batches))
 
     def operand(self, view: View) -> int:
         """The word by which a call names a view's first element."""
         buffer = view.buffer
         base = buffer.base if buffer.base is not None else Base.ARENA if buffer.data is None else Base.WEIGHTS
         return self.offset(view) << Base.BITS | base
+
+
+def _with_counts(launch: Launch) -> Launch:
+    return (
+        launch._replace(views=[*launch.views, *(stop.size for stop in launch.stops)])
+        if launch.stops
+        else launch
+    )
 
 
 class _SteadyArena(Arena):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from atoll.devices.cpu.generating import bands
-from atoll.devices.cpu.generating.batches import Batch, cut, shifts_of
+from atoll.devices.cpu.generating.batches import Batch, cut, cuts_live, shifts_of
 from atoll.devices.cpu.generating.costs import SLICE, Costs
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.kernel import Launch, ceiling
@@ -42,8 +42,10 @@ class TaskCutter:
 
     def _likeness(self, launch: Launch) -> Any:
         views = launch.views
-        return launch.kernel, *(
-            (*view[1:4], view.buffer.nbytes, self.costs.held_by_caller(view.buffer)) for view in views
+        return (
+            launch.kernel,
+            tuple(stop.axis for stop in launch.stops),
+            *((*view[1:4], view.buffer.nbytes, self.costs.held_by_caller(view.buffer)) for view in views),
         )
 
     def _alone(self, launch: Launch) -> Batch:
@@ -83,7 +85,7 @@ class TaskCutter:
         for axis, size in cuts:
             piece, tasks = cut(piece, axis, size), tasks * ceiling(launch.views[-1].shape[axis], size)
         crossing = sum(self.costs.crossing(view, cuts[0][0] if tasks > 1 else None) for view in launch.views)
-        return self.costs.elapsed([piece], tasks) + crossing
+        return self.costs.elapsed([piece], tasks, any(cuts_live(launch, axis) for axis, _ in cuts)) + crossing
 
     def _band(self, launches: Sequence[Launch]) -> Batch | None:
         """The band from the first of these that gains most over running its kernels one after another."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -236,7 +236,7 @@ class Code:
         builder.position_at_end(after)
 
     @contextmanager
-    def loops(self, shape: Sequence[int], carry: Sequence[Value] = ()) -> Iterator[Loop]:
+    def loops(self, shape: Sequence[Index], carry: Sequence[Value] = ()) -> Iterator[Loop]:
         """Nested loops, whose `index` is a tuple."""
         if not shape:
             yield Loop((), list(carry))
@@ -248,17 +248,23 @@ class Code:
                 yield whole
                 outer.values = inner.values = whole.values
 
-    def tiles(self, count: int, size: int, overlap: bool = False) -> Iterator[tuple[Index, int]]:
+    def tiles(
+        self, count: int, size: int, overlap: bool = False, end: Index | None = None
+    ) -> Iterator[tuple[Index, int]]:
         """Cover `count` items, yielding a tile's start and size once for each piece of code needed.
 
         With `overlap` the last tile moves back and repeats some work, in place of being a shorter copy.
+        Tiles that start at or past `end` are left out.
         """
         size = min(size, count)
         rest = 0 if overlap else count % size
-        with self.loop(count - rest, step=size) as loop:
-            yield self.within(loop.index, count - rest, size), size
+        whole = count - rest
+        stop = self.where(end < whole, end, whole) if isinstance(end, Value) and whole > size else whole
+        with self.loop(stop, step=size) as loop:
+            yield self.within(loop.index, whole, size), size
         if rest:
-            yield count - rest, rest
+            with self.when(end > whole) if isinstance(end, Value) else nullcontext():
+                yield whole, rest
 
     def within(self, start: Value, count: int, size: int) -> Index:
         """The start of a tile, moved back if it would end past `count` items."""

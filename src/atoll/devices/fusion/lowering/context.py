@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from atoll.devices.fusion.kernel import Kernel, Launch
 from atoll.devices.fusion.language import F32
 from atoll.devices.fusion.lowering.placement import Placement
 from atoll.devices.fusion.lowering.tensors import carrier, zero_point
+from atoll.devices.fusion.needs import live_part
 from atoll.devices.fusion.vectors import Vectors
 from atoll.devices.fusion.views import View, common_shape, reshaped
 from atoll.devices.protocol import Control
@@ -38,6 +39,8 @@ class Shared:
 
 
 class Lowering:
+    any_shape = False  # Programs for other shapes share its weights, whose layout must suit them all.
+
     def __init__(self, shared: Shared, placement: Placement) -> None:
         self.shared, self.target, self.placement = shared, shared.target, placement
         self.values: dict[Tensor, Term] = {}
@@ -53,11 +56,18 @@ class Lowering:
         yield
         self._current = outer
 
-    def launch(self, kernel: Kernel, views: Sequence[View], turns: int = 0, **flow: object) -> None:
+    def launch(
+        self,
+        kernel: Kernel,
+        views: Sequence[View],
+        turns: int = 0,
+        jumps_to: object = None,
+        lands: object = None,
+    ) -> None:
         nodes = sorted(self._current, key=lambda node: node.origins)
         label = " + ".join(dict.fromkeys(node.operator for node in nodes)) or "copy"
         origins = tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
-        self.shared.launches.append(Launch(kernel, views, label, origins, **flow, turns=turns))
+        self.shared.launches.append(Launch(kernel, views, label, origins, jumps_to, lands, turns))
 
     def compute(self, recipe: Recipe, views: list[View]) -> None:
         """Launch the device's kernel for one expression of each element. The last view is the output."""
@@ -118,14 +128,36 @@ class Lowering:
     def define(self, tensor: Tensor, term: Term) -> None:
         if isinstance(term, View) and self.placement.fuse:
             self.values[tensor] = term
-        elif tensor in self.placement.inlined and weight(term) < _HEAVIEST:
+        # A kernel that applied a mask as its last step would have to go on past the live size.
+        elif (
+            tensor in self.placement.inlined
+            and weight(term) < _HEAVIEST
+            and not (tensor.masked and producer(term))
+        ):
             self.values[tensor], self._nodes[tensor] = term, dict(self._current)
         else:
             self._settle(tensor, term)
 
     def _settle(self, tensor: Tensor, term: Term) -> None:
         self.tables.pop(tensor, None)
-        self.values[tensor] = self.store(term, self.placement.place(tensor))
+        with self.filling(tensor, out := self.placement.place(tensor)):
+            self.values[tensor] = self.store(term, out)
+
+    @contextmanager
+    def filling(
+        self, tensor: Tensor, out: View, sizes: Mapping[Tensor, Term] | None = None
+    ) -> Iterator[None]:
+        """Kernels that write a tensor's memory meanwhile are told how much of it matters."""
+        needs, launches = [], self.shared.launches
+        for extent in tensor.extents:
+            count = (self.values if sizes is None else sizes).get(extent.size)
+            if isinstance(count, View) and count.buffer.data is None:
+                needs.append(live_part(out, extent.capacity, extent.inner, count))
+        first = len(launches)
+        yield
+        for place in range(first, len(launches)) if any(needs) else ():
+            if launches[place].views[-1].buffer is out.buffer:
+                launches[place] = launches[place]._replace(needs=tuple(filter(None, needs)))
 
     def store(self, term: Term, out: View) -> View:
         """No element may be given two different values in one run, since neighbouring tasks overlap."""

@@ -74,7 +74,9 @@ def checked_offsets(low: Lowering, node: Node, indices: Term, count: int, size: 
         indices,
         dtype=I64 if node.input(1).dtype.itemsize >= 4 and node.input(1).dtype != I32 else I32,
     )
-    fault = terms.fault(low, node, f"an index is out of range for an axis of {size}", count)
+    # Where sizes vary, `size` is only a capacity.
+    where = "" if node.input(0).extents else f" for an axis of {size}"
+    fault = terms.fault(low, node, f"an index is out of range{where}", count)
     index = apply(steps.checked, wide, *fault, size=size)
     return apply(steps.multiply, index, terms.filled(low, np.int32(stride), count))
 

@@ -38,4 +38,5 @@ def lower_nodes(
             rule.lower(low, node)
     for tensor, out in zip(graph.outputs, outputs, strict=True):
         if tensor.size:
-            low.store(low.term(tensor), out)
+            with low.filling(tensor, out):
+                low.store(low.term(tensor), out)

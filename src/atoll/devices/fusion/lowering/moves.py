@@ -70,5 +70,6 @@ def assembly(low: Lowering, node: Node) -> None:
     for target, _, source in pieces(node, out, inputs):
         if not isinstance(source, View):
             source = low.constant(source.view(carrier(y)), zero_point(y), target.shape)
-        low.store(source, target)
+        with low.filling(y, out):
+            low.store(source, target)
     low.values[y] = out

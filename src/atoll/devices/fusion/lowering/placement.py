@@ -25,7 +25,8 @@ class Placement:
         self.inlined: set[Tensor] = set()
         self.fuse, self._target = fuse, target
         self.consumers = consumers = graph.consumers()
-        returned = set(graph.outputs)
+        # Kernels read the sizes at which they stop from memory.
+        returned = {*graph.outputs, *(each.size for tensor in graph.tensors() for each in tensor.extents)}
         kernels: dict[Node, Node] = {}  # The last node of the kernel that each node joins.
         for node in reversed(graph.nodes):
             operator, kernels[node] = lookup(node.operator), node

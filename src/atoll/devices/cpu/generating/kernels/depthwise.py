@@ -51,6 +51,7 @@ class Depthwise(Kernel):
     columns: Axis
     width: int
     last: Recipe
+    stops_early = True
 
     @property
     def groups(self) -> int:
@@ -83,7 +84,7 @@ class Depthwise(Kernel):
         return self.zero is None
 
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
-        images, blocks, outputs = operands[-1].shape[:3]
+        (images, blocks, live), outputs = map(operands[-1].end, range(3)), operands[-1].shape[2]
         split = (self.contraction.operands if self.contraction else 0) + self.feed.operands
         slots, columns, channels = self.ring_shape(v.lanes)
         ring, rows, before = operands[split + 1].pointer, self.rows, self.columns.before
@@ -103,7 +104,7 @@ class Depthwise(Kernel):
         with v.loops((images, blocks)) as block:
             here = [operand.at(block.index) for operand in operands]
             top = here[split].pointer[0].to(I64)
-            with v.loop(rows._replace(outputs=outputs).reach) as loop:
+            with v.loop((live - 1) * rows.stride + rows.span) as loop:
                 row = v.value(v.hidden(loop.index))
                 into = row_at(row) + before * channels
                 earlier = (

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE
@@ -12,12 +12,26 @@ from atoll.devices.cpu.generating.kernels.tile import Contraction, Pass, Rows
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
-from atoll.devices.fusion.language import F32
+from atoll.devices.fusion.language import F32, Index, Value
 from atoll.devices.fusion.recipes import instructions
 from atoll.devices.fusion.views import View, dense_strides
 
 _LONG = 20_000  # Multiply-adds.
 _MOST_PASSES = 40  # With more tiles than this to a block of weights, waiting for it once does not matter.
+_SURE_PASSES = 2
+
+
+def _tiles(v: Vectors, count: int, rows: Rows, end: Index | None) -> Iterator[tuple[Index, int]]:
+    """Where the run says how many rows there are, a tile of half the height takes the last few."""
+    half = rows.size // 2
+    if not isinstance(end, Value) or half < 2:
+        yield from v.tiles(count, rows.size, rows.overlap, end)
+        return
+    covered = (end + (rows.size - half - 1)) / rows.size * rows.size
+    with v.when(covered > 0):
+        yield from v.tiles(count, rows.size, True, covered)
+    with v.when(covered < end):
+        yield v.hidden(v.minimum(covered, count - half)), half
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,10 @@ class Dot(Kernel):
 
     contraction: Contraction
     last: Recipe
+    stops_early = True
+
+    def with_another_axis(self) -> Kernel:
+        return replace(self, free=self.free + 1)
 
     def _row_axis(self, target: type[Vectors], operands: Sequence[Any]) -> tuple[float, int, Rows]:
         shape = operands[-1].shape[: self.free]
@@ -64,9 +82,10 @@ class Dot(Kernel):
         outer = groups + pixels if inner else groups + blocks + pixels
         counts = [*(shape[each] for each in pixels), ceiling(size([axis]), rows.size)]
         fetches = contraction.padded and not inner and 1 < math.prod(counts) <= _MOST_PASSES
-        with v.loops([shape[each] for each in outer]) as first:
-            for start, count in v.tiles(size([axis]), rows.size, rows.overlap):
-                with v.loops([shape[each] for each in inner]) as second:
+        end = operands[-1].end
+        with v.loops(list(map(end, outer))) as first:
+            for start, count in _tiles(v, size([axis]), rows, operands[-1].stops.get(axis)):
+                with v.loops(list(map(end, inner))) as second:
                     indices = dict(
                         zip([*outer, *inner, axis], [*first.index, *second.index, start], strict=True)
                     )
@@ -79,6 +98,8 @@ class Dot(Kernel):
                         number = sum(
                             index * stride for index, stride in zip(tile, dense_strides(counts), strict=True)
                         )
-                        ahead = Pass(number, math.prod(counts))
+                        # Where the rows may end early, the first passes must do all of the fetching.
+                        total = min(math.prod(counts), _SURE_PASSES if operands[-1].stops else _MOST_PASSES)
+                        ahead = Pass(v.value(number) % total if total < math.prod(counts) else number, total)
                     patch, sums = contraction.accumulate(v, here, max(axis, 0), self.free, count, ahead)
                     patch.finish(self.last, here[contraction.operands :], sums)

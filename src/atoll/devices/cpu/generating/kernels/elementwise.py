@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from atoll.devices.cpu.generating.kernels.patch import GROUP, Patch, Site, cover
@@ -29,12 +29,15 @@ class Walk(NamedTuple):
     across: int = -1
     rows: int = 1
 
-    def turns(self, v: Vectors, shape: Shape) -> Iterator[tuple[list[Index], Patch]]:
+    def turns(
+        self, v: Vectors, shape: Shape, stops: Mapping[int, Index] = {}
+    ) -> Iterator[tuple[list[Index], Patch]]:
+        across = shape[self.across] if self.rows > 1 else 1
         outer = [axis for axis in range(len(shape)) if axis not in (self.axis, self.across)]
-        with v.loops([shape[axis] for axis in outer]) as loop:
+        with v.loops([stops.get(axis, shape[axis]) for axis in outer]) as loop:
             indices = dict(zip(outer, loop.index, strict=True))
-            for row, rows in v.tiles(shape[self.across] if self.rows > 1 else 1, self.rows, overlap=True):
-                for start, length in v.tiles(shape[self.axis], self.length, overlap=True):
+            for row, rows in v.tiles(across, self.rows, True, stops.get(self.across)):
+                for start, length in v.tiles(shape[self.axis], self.length, True, stops.get(self.axis)):
                     sites = [
                         Site(((self.axis, first), (self.across, shift)), count)
                         for shift in range(rows)
@@ -69,6 +72,10 @@ def access_cost(operands: Sequence[Any], axis: int, lanes: int) -> float:
 @dataclass(frozen=True)
 class ElementwiseKernel(Kernel):
     recipe: Recipe
+    stops_early = True
+
+    def with_another_axis(self) -> Kernel:
+        return replace(self, free=self.free + 1)
 
     def _walk(self, lanes: int, operands: Sequence[Any], widest: int) -> tuple[float, Walk]:
         shape, size = operands[-1].shape, instructions(self.recipe) + 1
@@ -105,6 +112,6 @@ class ElementwiseKernel(Kernel):
 
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
         _, walk = self._walk(v.lanes, operands, max(operand.pointer.dtype.itemsize for operand in operands))
-        for position, patch in walk.turns(v, operands[-1].shape):
+        for position, patch in walk.turns(v, operands[-1].shape, operands[-1].stops):
             here = [operand.at(position) for operand in operands]
             patch.store(here[-1], patch.evaluate(self.recipe, here))

@@ -69,7 +69,15 @@ class Patch:
         if operand.indexed:
             read = functools.partial(self._read, stride=stride, zero=zero)
             return [
-                steps.Table(operand.pointer + at, stride, n, lanes, zero, functools.partial(read, count=n))
+                steps.Table(
+                    operand.pointer + at,
+                    stride,
+                    n,
+                    lanes,
+                    zero,
+                    functools.partial(read, count=n),
+                    operand.reach,
+                )
                 for at, n in places
             ]
         if stride not in (0, 1) and places == [(places[0][0] + row, lanes) for row in range(lanes)]:

@@ -40,6 +40,11 @@ class Reduction(Kernel):
     # The inner axis that vectors lie along, if any, and the totals kept for each result. These settle the
     # order of a float sum, so they are fixed before the work is cut for any number of threads.
     order: tuple[int | None, int] | None = None
+    stops_early = True
+
+    def with_another_axis(self) -> Kernel:
+        inner, chains = self.order or (None, 1)
+        return replace(self, free=self.free + 1, order=self.order and (inner and inner + 1, chains))
 
     def ordered(self, target: type[Vectors], views: Sequence[View]) -> Reduction:
         if (self.fold, self.dtype) == ("product", F64):  # It defines a quantized product's bits.
@@ -95,7 +100,7 @@ class Reduction(Kernel):
 
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
         _, walk, inner = self._plan(v.lanes, operands)
-        for position, patch in walk.turns(v, operands[-1].shape):
+        for position, patch in walk.turns(v, operands[-1].shape, operands[-1].stops):
             here = [operand.at(position) for operand in operands]
             body, last = here[: self.body.operands], here[self.body.operands :]
             totals = self._down(patch, body) if inner is None else [self._along(patch, body, inner)]

@@ -59,6 +59,7 @@ class Transform(Kernel):
     down: Stages
     across: Stages
     last: Recipe
+    stops_early = True
 
     def cycles(self, target: type[Vectors], views: Sequence[View]) -> float:
         *tiles, rows, columns, channels = views[-1].shape
@@ -68,7 +69,7 @@ class Transform(Kernel):
         return math.prod(tiles) * ceiling(channels, lanes) * each / PER_CYCLE
 
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
-        with v.loops(operands[-1].shape[: self.free]) as loop:
+        with v.loops(list(map(operands[-1].end, range(self.free)))) as loop:
             self.tile(v, [operand.at(loop.index) for operand in operands])
 
     def tile(self, v: Vectors, operands: Sequence[Operand]) -> None:

@@ -34,5 +34,5 @@ def lower(graph: Graph, target: type[Vectors], options: Options, watch: Control)
     arrays = [
         held_as(tensor, base=base) for base, tensor in enumerate([*graph.inputs, *graph.outputs], Base.ARRAYS)
     ]
-    lower_into(shared, graph, arrays[:count], arrays[count:])
+    lower_into(shared, graph, arrays[:count], arrays[count:], bool(options.room and options.room.shared))
     return shared

@@ -93,8 +93,10 @@ def loop(low: Lowering, node: Node) -> None:
     _jump(low, end, unless=condition)
     lower_into(low.shared, body, values, following)
     fence(low)  # Or a band, whose tasks overlap, could join the body to these copies.
-    for source, target in zip(following, values, strict=True):
-        low.store(source, target)
+    sizes = dict(zip(body.outputs, following, strict=True))
+    for tensor, source, target in zip(body.outputs, following, values, strict=True):
+        with low.filling(tensor, target, sizes):
+            low.store(source, target)
     _jump(low, start)
     _land(low, end)
     low.values.update(zip(node.outputs, values, strict=True))

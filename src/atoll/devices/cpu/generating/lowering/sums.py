@@ -28,6 +28,7 @@ from atoll.graph import Shape
 _MOST_VECTORS = 8
 _UNPACKED_ROWS = 64  # Up to here run-time weights are not worth copying into better order.
 _SECOND_KERNEL = 1.03  # What a tail of channels must gain to be worth its own code.
+_USUAL_ROWS = 240  # What weights that serve many shapes are packed for. Tiles of most heights divide it.
 _FEW_ROWS = 256  # Up to here reading the weights takes longer than widening them, so they are kept narrow.
 _MANY_WEIGHTS = 1 << 19  # From here on, four-bit weights stay so however many rows there are, to save memory.
 
@@ -103,6 +104,8 @@ class Sums(Producer):
         axes = joined.axes[: len(joined.shape) - len(first.shape) + self.rank]  # What the pixels merge into.
         # The rows of a tile share their weights, so along an axis where those differ it has one row.
         counts = {1 if shared and stride else size for size, stride in axes}
+        if self.low.any_shape and not shared:
+            counts = {_USUAL_ROWS}
 
         def cycles(blocks: Blocks) -> float:
             contraction = self.contraction(blocks.width)
@@ -292,7 +295,8 @@ class Sums(Producer):
     def _storage(self, packed: np.ndarray) -> np.dtype:
         own = self.product.weights
         narrow = F16 if own == F32 else I8
-        if own == narrow or self.pixels > _FEW_ROWS or (narrow == F16 and not self.low.target.half_floats):
+        rows = _USUAL_ROWS if self.low.any_shape else self.pixels
+        if own == narrow or rows > _FEW_ROWS or (narrow == F16 and not self.low.target.half_floats):
             return own
         return narrow if fits(packed, narrow) else own
 

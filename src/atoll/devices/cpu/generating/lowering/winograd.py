@@ -36,6 +36,7 @@ _WORTHWHILE = 0.85  # Of the direct cycles, since it also takes more memory and 
 _MOST_WEIGHT_BYTES = {16: 20 << 20, 24: 8 << 20, 36: 4 << 20}
 _WEIGHT_BYTES_A_CYCLE = 6
 _TRANSFORMS_A_CYCLE = 1.6  # Vector instructions.
+_USUAL_LENGTH = 240
 _FEWEST_CHANNELS = 8
 _LARGEST_WEIGHT = 2.0**30  # Past this a transformed product might overflow.
 _LEAST_GAIN = 2.0**-20  # Even a dead channel must not overflow in the transform.
@@ -119,7 +120,9 @@ def _cycles(
     return max(computing, reading) + 0.3 * min(computing, reading)
 
 
-def best_tile(node: Node, axes: Sequence[Axis], target: type[Vectors]) -> tuple[int, ...]:
+def best_tile(
+    node: Node, axes: Sequence[Axis], target: type[Vectors], any_shape: bool = False
+) -> tuple[int, ...]:
     """How many outputs a tile should have along each axis, or nothing for a direct convolution."""
     x, w, integer = node.input(0), node.input(1), node.input(0).quantized
     windows = {(axis.taps, axis.stride, axis.dilation) for axis in axes}
@@ -134,14 +137,16 @@ def best_tile(node: Node, axes: Sequence[Axis], target: type[Vectors]) -> tuple[
     ):
         return ()
     product, direct = (target.shorts, target.bytes or target.shorts) if integer else (target.floats,) * 2
-    directly = _cycles(target, direct, node.output.size // channels, w.size // channels, channels, 1)
+    batch = x.shape[0]
+    if any_shape and any(axis.taps == 1 for axis in axes):  # A sequence's length must not change its weights.
+        batch, axes = 1, [axis._replace(outputs=_USUAL_LENGTH if axis.taps == 3 else 1) for axis in axes]
+    pixels = batch * math.prod(axis.outputs for axis in axes)
+    directly = _cycles(target, direct, pixels, w.size // channels, channels, 1)
     # Where it is wider than the direct product's bytes, it also strains the caches.
     worthwhile = _WORTHWHILE if direct == product else _WORTHWHILE**2
     choices: list[tuple[float, tuple[int, ...]]] = [(worthwhile * directly, ())]
     for tile in itertools.product(*((2, 4) if axis.taps == 3 else (1,) for axis in axes)):
-        tiles = x.shape[0] * math.prod(
-            ceiling(axis.outputs, size) for axis, size in zip(axes, tile, strict=True)
-        )
+        tiles = batch * math.prod(ceiling(axis.outputs, size) for axis, size in zip(axes, tile, strict=True))
         down, across = (scheme(size, integer) for size in tile)
         height, width = len(down.filters), len(across.filters)
         # A side's transform runs along each line of the other. A point is also loaded, stored and converted.

@@ -1,0 +1,106 @@
+"""Lengths that vary: how often atoll compiles, what a new length costs, and how one program compares.
+
+python -m benchmarks.sizes
+"""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import atoll
+from atoll.compiler import steps
+from atoll.system import processor
+from benchmarks.timing import alternate, seconds
+
+MOST_COMPILES, MOST_EXTRA_SECONDS = 3, 0.2e-3
+RANDOM = np.random.default_rng(0)
+
+
+def weights(*shape: int) -> np.ndarray:
+    return RANDOM.normal(0, np.prod(shape[1:]) ** -0.5, shape).astype(np.float32)
+
+
+def encoder(width: int = 384, heads: int = 12) -> atoll.Graph:
+    """Four layers of MiniLM's size."""
+    b = atoll.Builder()
+    x = b.input("x", (1, None, width))
+    length = b.node("STRIDED_SLICE", b.node("SHAPE", x), [1], [2], [1], shrink_axis_mask=1)
+
+    def normalised(x: atoll.Tensor) -> atoll.Tensor:
+        x = b.subtract(x, b.mean(x, -1, keep_dims=True))
+        return b.multiply(x, b.node("RSQRT", b.add(b.mean(b.node("SQUARE", x), -1, keep_dims=True), 1e-6)))
+
+    def split(x: atoll.Tensor) -> atoll.Tensor:
+        shape = b.node("PACK", 1, length, heads, width // heads)
+        return b.transpose(
+            b.node("RESHAPE", b.fully_connected(x, weights(width, width)), shape), (0, 2, 1, 3)
+        )
+
+    for _ in range(4):
+        scores = b.softmax(b.node("BATCH_MATMUL", split(x), split(x), adj_y=True), (width / heads) ** -0.5)
+        mixed = b.reshape(b.transpose(b.matmul(scores, split(x)), (0, 2, 1, 3)), (1, -1, width))
+        x = normalised(b.add(x, b.fully_connected(mixed, weights(width, width))))
+        wide = b.node("GELU", b.fully_connected(x, weights(4 * width, width)))
+        x = normalised(b.add(x, b.fully_connected(wide, weights(width, 4 * width))))
+    return b.build(b.mean(x, 1))
+
+
+def vocoder(channels: int = 256) -> atoll.Graph:
+    """As MelGAN: each stage lengthens the signal, and halves its channels."""
+    b = atoll.Builder()
+    x = b.conv2d(b.input("mel", (1, 1, None, 80)), weights(channels, 1, 7, 80))
+    leaky = partial(b.node, "LEAKY_RELU", alpha=0.2)
+    for stride in (8, 4, 2):
+        x = b.transpose_conv2d(leaky(x), weights(channels // 2, 1, 2 * stride, channels), stride=(1, stride))
+        channels //= 2
+        for dilation in (1, 3, 9):
+            y = b.conv2d(leaky(x), weights(channels, 1, 3, channels), dilation=(1, dilation))
+            x = b.add(x, b.conv2d(leaky(y), weights(channels, 1, 1, channels)))
+    return b.build(b.tanh(b.conv2d(leaky(x), weights(1, 1, 7, channels))))
+
+
+def measure(build: Callable[[], atoll.Graph], threads: int) -> None:
+    graph = build()
+    pattern = graph.inputs[0].signature or ()
+    inputs = {n: weights(*(n if size < 0 else size for size in pattern)) for n in range(4, 65)}
+    counting = mock.patch.object(steps, "compile_steps", side_effect=steps.compile_steps)
+    with tempfile.TemporaryDirectory() as folder, counting as compiles:
+        net, seen, extras = atoll.compile(graph, threads=threads, cache=folder), set(), []
+        total = 0.0
+        for length in RANDOM.integers(4, 65, 100).tolist():
+            before, run = compiles.call_count, partial(net.run, inputs[length])
+            total += (first := seconds(run))
+            if length not in seen and compiles.call_count == before:
+                extras.append(first - seconds(run))
+            seen.add(length)
+        cached = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+        count = compiles.call_count
+    stored = sum(tensor.nbytes for tensor in graph.tensors() if tensor.data is not None)
+    print(f"{build.__name__}: 100 calls take {total:.2f} s and {count} compiles (target {MOST_COMPILES})")
+    print(f"  the cache is {cached / stored:.2f} times the weights, of which 1 is its copy of the model")
+    print(f"  a new length costs {np.median(extras) * 1e3:+.3f} ms (target {MOST_EXTRA_SECONDS * 1e3})")
+    for length in (4, 9, 16, 27, 40, 64):
+        x = inputs[length]
+        exact = atoll.compile(graph, threads=threads, cache=False, input_shapes=[x.shape])
+        ours, own = np.median(alternate([partial(net.run, x), partial(exact.run, x)]), axis=0)
+        print(f"  length {length:2}: {ours * 1e3:7.3f} ms, {ours / own:.2f} times its own code (target 1.1)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=1)
+    threads = parser.parse_args().threads
+    print(processor.processor_name())
+    for build in (encoder, vocoder):
+        measure(build, threads)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""Where each launch may stop, in a program whose tensors have more room than their live sizes fill.
+
+Lowering says which part of a tensor matters. What matters of the memory between one node's launches follows
+from what is read of it, going backwards. Skipping the rest changes no result, so whatever this cannot work
+out, and any kernel that has not opted in, simply does all of its work.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+
+from atoll.devices.cpu.running.interface import Base
+from atoll.devices.fusion.kernel import Launch
+from atoll.devices.fusion.needs import Need, Stop, need_of
+from atoll.devices.fusion.views import Storage, View
+
+_FINEST = 1 << 24  # A denominator, which must leave room in a word for a size's product with its numerator.
+
+
+def with_stops(launches: Sequence[Launch]) -> list[Launch]:
+    if not any(launch.needs for launch in launches):
+        return list(launches)
+    unseen = Counter(view.buffer for launch in launches for view in _reads(launch))
+    wanted: dict[Storage, list[Need]] = {}  # Each of these holds for all the readers seen so far.
+    counts, results = {need.size.buffer for launch in launches for need in launch.needs}, []
+    for launch in reversed(launches):
+        out = launch.views[-1]
+        if launch.jumps_to or launch.lands:  # A size may be another on the far side.
+            wanted = {buffer: [] for buffer in wanted}
+        elif out.buffer in counts:  # It may write a size, which is not known before.
+            wanted = {
+                buffer: [n for n in needs if not _overlap(n.size, out)] for buffer, needs in wanted.items()
+            }
+        own: list[Need] = []
+        if launch.kernel.stops_early and all(view.buffer.base != Base.FAULT for view in launch.views):
+            private = out.buffer.base is None and not unseen[out.buffer]
+            own = [*launch.needs, *(wanted.get(out.buffer, ()) if private else ())]
+            launch = _stopped(launch, own)
+        for view in _reads(launch):
+            unseen[view.buffer] -= 1
+            needs = [
+                *filter(None, (need_of(view, stop) for stop in launch.stops)),
+                *_if_reached(launch, own, view),
+            ]
+            wanted[view.buffer] = (
+                list(_common(wanted[view.buffer], needs)) if view.buffer in wanted else needs
+            )
+        results.append(launch._replace(stale=True))
+    return results[::-1]
+
+
+def _reads(launch: Launch) -> Sequence[View]:
+    """A kernel that has not opted in may read its output too."""
+    if not launch.kernel.stops_early:
+        return launch.views
+    return [view for view in launch.views if view.buffer is not launch.views[-1].buffer]
+
+
+def _overlap(one: View, other: View) -> bool:
+    if one.buffer is not other.buffer:
+        return False
+    (low, high), (start, end) = one.extent(), other.extent()
+    return low < end and start < high
+
+
+def _common(some: Sequence[Need], others: Sequence[Need]) -> Iterator[Need]:
+    for need in some:
+        for other in others:
+            low, high = sorted((need, other), key=lambda each: each.slope)
+            if (low.size, low.period) == (high.size, high.period) and low.slope in (0, high.slope):
+                base = low.base - (high.slope - low.slope) * low.least
+                yield high._replace(base=max(high.base, base), least=min(low.least, high.least))
+                break
+
+
+def _if_reached(launch: Launch, needs: Sequence[Need], view: View) -> Iterator[Need]:
+    """A launch for the last few results has no axis to stop along, but matters only at the largest sizes."""
+    start = launch.views[-1].extent()[0]
+    for need in needs:
+        if need.slope and not need.period and (least := math.floor((start - need.base) / need.slope) + 1) > 1:
+            yield Need(need.size, Fraction(0), Fraction(view.extent()[1]), 0, least)
+
+
+def _stopped(launch: Launch, needs: Sequence[Need]) -> Launch:
+    for need in needs:
+        launch = _divided(launch, need.period)
+    stops: dict[int, Stop] = {}
+    for need in needs:
+        if (stop := _stop(launch.views[-1], launch.kernel.free, need)) is not None:
+            stops.setdefault(stop.axis, stop)
+    return launch._replace(stops=tuple(stops.values()))
+
+
+def _divided(launch: Launch, period: int) -> Launch:
+    """Lowering merges axes, so one may go through the live part and the rest many times. That becomes two."""
+    out = launch.views[-1]
+    for axis, (size, stride) in enumerate(out.axes[: launch.kernel.free]):
+        step = stride * out.dtype.itemsize
+        if 0 < step < period < size * step and period % step == 0 and size * step % period == 0:
+            if (kernel := launch.kernel.with_another_axis()) is None:
+                break
+            width = period // step
+            return launch._replace(
+                kernel=kernel, views=[v.blocks(axis, 0, size // width, width) for v in launch.views]
+            )
+    return launch
+
+
+def _stop(out: View, free: int, need: Need) -> Stop | None:
+    """The axis along which a view leaves what is needed, and how many of its indices come before."""
+    period, itemsize = need.period, out.dtype.itemsize
+    steps = {axis: stride * itemsize for axis, (size, stride) in enumerate(out.axes) if size > 1 and stride}
+    within = {axis: step for axis, step in steps.items() if not period or step % period}
+    start = out.offset * itemsize % period if period else out.offset * itemsize
+    end = start + sum((out.shape[axis] - 1) * step for axis, step in within.items()) + itemsize
+    axis = max((axis for axis in within if axis < free), key=within.__getitem__, default=None)
+    if axis is None or min(steps.values()) < 0 or 0 < period < end:
+        return None
+    slope, base = need.slope / within[axis], (need.base - start) / within[axis]
+    denominator = math.lcm(slope.denominator, base.denominator)
+    base = Fraction(math.ceil(base)) if slope.denominator == 1 else base + 1 - Fraction(1, denominator)
+    if slope + base >= out.shape[axis] or math.lcm(slope.denominator, base.denominator) > _FINEST:
+        return None
+    return Stop(axis, need.size, slope, base)

@@ -1,0 +1,115 @@
+"""Giving every size that varies a capacity, so that one graph of fixed shapes serves all the sizes below it.
+
+Each value lies at the start of a tensor with room for more. An operator's rule sees to it that the rest of
+the room never reaches a live result, by masks and indices that are ordinary nodes. So the graph is right on
+any device, and what the tensors' `extents` allow a device to skip only makes it faster.
+
+The graph gains an input, with the value of each symbol of the inputs, and an output, its *report*: whether
+its own checks held, and then the value that each symbol of the data needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from atoll.errors import ModelError
+from atoll.graph import Graph, Tensor
+from atoll.graph.graph import live
+from atoll.graph.sizes import Size
+from atoll.graph.verify import verify
+
+# Importing these registers their rules.
+from atoll.passes.bounding import flow, folds, layers, moves, searches  # noqa: F401
+from atoll.passes.bounding.padded import Padded, axes_of
+from atoll.passes.bounding.rules import call
+from atoll.passes.bounding.scope import Scope, Symbols, Untaught
+from atoll.passes.simplifier import Budget
+from atoll.passes.tracer import FOLDED_BYTES, named_outputs
+from atoll.sizing import Bounds, Formula, Room, Unbounded
+
+
+class Bounder:
+    """The pass. Afterwards `bounds` says how to run its graph, unless it has left the graph as it was."""
+
+    bounds: Bounds | None = None
+
+    def __init__(self, room: Room | None, attend: Callable[[], None] | None = None) -> None:
+        self.room, self._budget = room, Budget(FOLDED_BYTES, attend)
+
+    def __call__(self, graph: Graph) -> Graph:
+        room = self.room
+        if room is None or not (room.free or any(tensor.dynamic for tensor in graph.tensors())):
+            return graph
+        symbols = None
+        try:
+            return self._bounded(graph, room)
+        except Untaught as error:
+            reason, symbols = f"{error.where or 'the state'} needs fixed sizes", error.symbols
+        except ModelError as error:
+            reason = str(error)
+        if room.free or room.data:
+            raise Unbounded(reason, symbols)
+        return graph
+
+    def _bounded(self, graph: Graph, room: Room) -> Graph:
+        count = len(graph.inputs) - len(graph.states)
+        capacities = {number: graph.inputs[position].shape[axis] for position, axis, number in room.free}
+        symbols = [Size.symbol(number, 1, capacities[number]) for number in range(len(capacities))]
+        wishes = {len(symbols) + number: size for number, size in room.data}
+        scope = Scope(Symbols(self._budget, [symbol.full for symbol in symbols], wishes))
+        given = Tensor("sizes", (max(len(symbols), 1),), np.dtype(np.int32))
+        for number, symbol in enumerate(symbols):
+            scope.values[number] = scope.clamped(scope.op("GATHER", given, number), 0, symbol.full)
+        free = {(position, axis): symbols[number] for position, axis, number in room.free}
+        arguments = [
+            Padded(
+                replace(tensor, dynamic=False),
+                axes_of(free.get((position, axis), size) for axis, size in enumerate(tensor.shape)),
+            )
+            for position, tensor in enumerate(graph.inputs)
+        ]
+        for x in arguments:
+            scope.claim(x.tensor, scope.extents_of(x.axes))
+        results = call(scope, graph, arguments)
+        kept = len(results) - len(graph.states)
+        if any(x.live for x in results[kept:]):
+            raise Untaught(*(size for x in results[kept:] for size in x.shape))
+        data = range(len(symbols), len(scope.shared.capacities))
+        # The scalars that extents name are outputs only so that they are computed and kept.
+        well = scope.cast(scope.all_of(scope.checks), np.int32)
+        report = scope.op("PACK", well, *(scope.needed[number] for number in data), *scope.counts())
+        outputs = named_outputs(scope.simplifier, [x.tensor for x in results[:kept]], graph.outputs[:kept])
+        outputs += [report, *(x.tensor for x in results[kept:])]
+        inputs = [x.tensor for x in arguments]
+        inputs.insert(count, given)
+        bounded = Graph(inputs, outputs, live(scope.simplifier.nodes, outputs), graph.name, graph.states)
+        verify(bounded)
+        self.bounds = _bounds(scope.shared, len(symbols), results[:kept], room, report.size)
+        return bounded
+
+
+def _bounds(shared: Symbols, count: int, results: list[Padded], room: Room, reported: int) -> Bounds:
+    steps: dict[Formula, int] = {}
+
+    def step(operation: str, a: int, b: int = 0) -> int:
+        return steps.setdefault((operation, a, b), len(steps))
+
+    def number(size: Size) -> int:
+        return size.computed(lambda value: step("=", value), lambda symbol: step("n", symbol), step)
+
+    def from_data(symbols: frozenset[int]) -> bool:
+        return max(symbols, default=0) >= count and bool(symbols)
+
+    return Bounds(
+        free=room.free,
+        capacities=shared.capacities,
+        guards=[number(size) for size in shared.guards if not from_data(size.symbols)],
+        late_guards=[number(size) for size in shared.guards if from_data(size.symbols)],
+        outputs=[[[(number(size), size.full) for size in axis] for axis in x.axes] for x in results],
+        dynamic=[from_data(x.symbols) for x in results],
+        reported=reported,
+        steps=list(steps),
+    )

@@ -1,0 +1,152 @@
+"""Branches and loops at live sizes. A value that grows has room for more, and carries its size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from atoll.graph import Graph, Node, Tensor
+from atoll.graph.graph import live
+from atoll.graph.sizes import Size, smaller
+from atoll.operators import require
+from atoll.operators.control import subgraph
+from atoll.passes.bounding import layout
+from atoll.passes.bounding.padded import Padded
+from atoll.passes.bounding.rules import call, teaches
+from atoll.passes.bounding.scope import Scope, Untaught
+from atoll.passes.simplifier import blank
+
+_USUAL_TURNS = 256
+
+
+class _Inner:
+    """A subgraph. It cannot see the graph around it, so it is passed the value of each symbol too."""
+
+    def __init__(self, outer: Scope, values: Sequence[Padded], sizes: dict[int, Tensor], own: int) -> None:
+        self.scope = scope = Scope(outer.shared, own)
+        self.values = [x._replace(tensor=blank(x.tensor)) for x in values]
+        scope.values = {number: blank(tensor) for number, tensor in sizes.items()}
+        self.inputs = [*(x.tensor for x in self.values), *scope.values.values()]
+
+    def call(self, node: Node, role: str) -> list[Padded]:
+        return call(self.scope, subgraph(node, role), self.values)
+
+    def parameter(self, like: Tensor) -> Tensor:
+        self.inputs.append(blank(like))
+        return self.inputs[-1]
+
+    def graph(self, outputs: Sequence[Tensor], name: str) -> Graph:
+        return Graph(self.inputs, list(outputs), live(self.scope.simplifier.nodes, list(outputs)), name)
+
+    def plain(self, node: Node, role: str) -> list[Padded]:
+        """As `call`, where there is no way to report a size that does not fit."""
+        results = self.call(node, role)
+        if self.scope.needed or self.scope.checks:
+            raise Untaught
+        return results
+
+
+def _flow(
+    scope: Scope, node: Node, inputs: list[Tensor], like: Sequence[Tensor], **graphs: Graph
+) -> list[Tensor]:
+    attributes: dict[str, object] = {f"{role}_subgraph": graph for role, graph in graphs.items()}
+    return scope.add(Node(node.operator, [*inputs], list(map(blank, like)), attributes, node.origins))
+
+
+@teaches("IF", knows="then_subgraph else_subgraph")
+def branch(scope: Scope, node: Node, condition: Padded, *given: Padded) -> list[Padded]:
+    graphs, results = {}, []
+    for role in ("then", "else"):
+        inner = _Inner(scope, given, scope.values, len(scope.shared.capacities))
+        results.append(inner.plain(node, role))
+        graphs[role] = inner.graph([x.tensor for x in results[-1]], role)
+    if condition.live or [x.axes for x in results[0]] != [x.axes for x in results[1]]:
+        raise Untaught
+    inputs = [condition.tensor, *(x.tensor for x in given), *scope.values.values()]
+    outputs = _flow(scope, node, inputs, node.outputs, **graphs)
+    return [scope.held(tensor, x.axes) for tensor, x in zip(outputs, results[0], strict=True)]
+
+
+@teaches("WHILE", knows="cond_subgraph body_subgraph")
+def loop(scope: Scope, node: Node, *given: Padded) -> list[Padded]:
+    """Each attempt at the body may show that more axes change, until they all have symbols."""
+    shared, growing = scope.shared, set[tuple[int, int]]()
+    own, guards = len(shared.capacities), dict(shared.guards)
+    while True:
+        del shared.capacities[own:]
+        shared.guards = dict(guards)
+        values, symbols, sizes = list(given), {}, dict(scope.values)
+        for position, axis in sorted(growing):
+            x = layout.compact(scope, values[position], axis)
+            start = x.shape[axis]
+            symbol = symbols[position, axis] = scope.new_symbol(_USUAL_TURNS, least=start.full)
+            sizes[min(symbol.symbols)] = scope.scalar(start)
+            first = layout.refitted(scope, x, axis, Size(symbol.full))
+            values[position] = Padded(first.tensor, first.resized(axis, symbol))
+        body = _Inner(scope, values, sizes, own)
+        results = body.call(node, "body")
+        if [x.rank for x in results] != [x.rank for x in values]:
+            raise Untaught
+        changed = {
+            (position, axis)
+            for position, (before, after) in enumerate(zip(values, results, strict=True))
+            for axis in range(before.rank)
+            if before.axes[axis] != after.axes[axis]
+        }
+        if changed <= growing:
+            return _closed(scope, node, body, values, results, symbols, sizes, own)
+        growing |= changed
+
+
+def _closed(
+    scope: Scope,
+    node: Node,
+    body: _Inner,
+    values: list[Padded],
+    results: list[Padded],
+    symbols: dict[tuple[int, int], Size],
+    sizes: dict[int, Tensor],
+    own: int,
+) -> list[Padded]:
+    """The loop also carries the most that each symbol has needed, and whether its checks have held."""
+    inner = body.scope
+    following, needed = dict(inner.values), dict(inner.needed)
+    for (position, axis), symbol in symbols.items():
+        x, [number] = layout.compact(inner, results[position], axis), symbol.symbols
+        needed[number] = inner.scalar(x.shape[axis])
+        size = smaller(x.shape[axis], symbol.full)
+        following[number] = inner.scalar(size)
+        results[position] = layout.refitted(
+            inner, x, axis, size if size.full == symbol.full else Size(symbol.full)
+        )
+    capacities = scope.shared.capacities
+    fits = [
+        inner.op("LESS_EQUAL", value, capacities[number], dtype=np.bool_) for number, value in needed.items()
+    ]
+    firsts = [*(scope.constant(0) for _ in needed), scope.constant(np.True_)]
+    *peaks, well = map(body.parameter, firsts)
+    outputs = [
+        *(x.tensor for x in results),
+        *(following[number] for number in sizes),
+        *(inner.op("MAXIMUM", *pair) for pair in zip(peaks, needed.values(), strict=True)),
+        inner.all_of([well, *inner.checks, *fits]),
+    ]
+    condition = _Inner(scope, values, sizes, own)
+    holds, well = condition.plain(node, "cond"), [*map(condition.parameter, firsts)][-1]
+    require(len(holds) == 1 and not holds[0].live, "the condition must be one bool")
+    inputs = [*(x.tensor for x in values), *sizes.values(), *firsts]
+    graphs = {
+        "cond": condition.graph([condition.scope.all_of([holds[0].tensor, well])], "cond"),
+        "body": body.graph(outputs, "body"),
+    }
+    *finals, well = _flow(scope, node, inputs, [*node.outputs, *inputs[len(values) :]], **graphs)
+    rest = iter(finals[len(values) :])
+    scope.values = dict(zip(sizes, rest, strict=False)) | scope.values
+    scope.needed.update(zip(needed, rest, strict=True))
+    for symbol in symbols.values():  # Its last value is the one that counts, unless one did not fit.
+        [number] = symbol.symbols
+        short = scope.op("GREATER", scope.needed[number], symbol.full, dtype=np.bool_)
+        scope.needed[number] = scope.select(short, scope.needed[number], scope.values[number])
+    scope.checks.append(well)
+    return [scope.held(tensor, x.axes) for tensor, x in zip(finals, values, strict=False)]

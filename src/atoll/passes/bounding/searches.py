@@ -1,0 +1,163 @@
+"""Operators that read or write at indices, and those that count what they find, at live sizes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from atoll.graph import Node, Tensor
+from atoll.graph.sizes import Size
+from atoll.operators import operator_of, require
+from atoll.operators.checks import axis_of
+from atoll.operators.gathers import Gather, GatherElements, OneHot
+from atoll.passes.bounding import layout
+from atoll.passes.bounding.arithmetic import sizes_in
+from atoll.passes.bounding.padded import Padded, axes_of
+from atoll.passes.bounding.rules import fixed, teaches
+from atoll.passes.bounding.scope import Scope, Untaught
+
+_USUAL_FINDS = 256
+_MOST_COMPARED = 2048  # UNIQUE compares every value with every other.
+
+
+def _checked(scope: Scope, indices: Padded, sizes: list[Size]) -> Padded:
+    """An index past its axis's live size stays an error, and the padding gives none."""
+    tensor = indices.tensor
+    if any(size.symbols for size in sizes):
+        tensor = tensor if tensor.dtype == np.int64 else scope.cast(tensor, np.int32)
+        limits = scope.op("PACK", *map(scope.scalar, sizes)) if len(sizes) > 1 else scope.scalar(sizes[0])
+        inside = scope.op("LESS", tensor, scope.cast(limits, tensor.dtype), dtype=np.bool_)
+        tensor = scope.select(inside, tensor, -1)
+    return scope.masked(indices._replace(tensor=tensor))
+
+
+@teaches("GATHER", knows="axis batch_dims")
+def gather(scope: Scope, node: Node, x: Padded, indices: Padded) -> list[Padded]:
+    found = operator_of(node, Gather)
+    axis, batch = axis_of(found.axis, x.rank), found.batch_dims + indices.rank * (found.batch_dims < 0)
+    require(0 <= batch <= min(axis, indices.rank), "batch_dims does not fit")
+    for each in range(batch):
+        x, indices = layout.alike(scope, [(x, each), (indices, each)])
+    x = layout.compact(scope, x, axis)
+    axes = [*x.axes[:axis], *indices.axes[batch:], *x.axes[axis + 1 :]]
+    return scope.emit(node, [x, _checked(scope, indices, [x.shape[axis]])], axes)
+
+
+@teaches("GATHER_ND")
+def gather_nd(scope: Scope, node: Node, x: Padded, indices: Padded) -> list[Padded]:
+    require(indices.rank, "the indices do not fit")
+    [depth] = fixed(indices.shape[-1])
+    require(depth <= x.rank, "the indices do not fit")
+    x = layout.compact(scope, x, *range(depth))
+    axes = [*indices.axes[:-1], *x.axes[depth:]]
+    return scope.emit(node, [x, _checked(scope, indices, x.shape[:depth])], axes)
+
+
+@teaches("GATHER_ELEMENTS", knows="axis")
+def gather_elements(scope: Scope, node: Node, x: Padded, indices: Padded) -> list[Padded]:
+    require(x.rank == indices.rank, "the indices do not fit")
+    axis = axis_of(operator_of(node, GatherElements).axis, x.rank)
+    x, indices = (layout.compact(scope, each, *range(x.rank)) for each in (x, indices))
+    for other in set(range(x.rank)) - {axis}:
+        scope.at_least(x.shape[other], indices.shape[other])
+    return scope.emit(node, [x, _checked(scope, indices, [x.shape[axis]])], indices.axes)
+
+
+@teaches("EMBEDDING_LOOKUP")
+def embedding_lookup(scope: Scope, node: Node, ids: Padded, table: Padded) -> list[Padded]:
+    fixed(*table.shape)
+    return scope.emit(node, [scope.masked(ids), table], [*ids.axes, *table.axes[1:]])
+
+
+@teaches("ONE_HOT", knows="axis")
+def one_hot(
+    scope: Scope, node: Node, indices: Padded, given: Padded, on: Padded, off: Padded
+) -> list[Padded]:
+    require(given.tensor.size == 1, "the depth must be one value")
+    fixed(*on.shape, *off.shape)
+    axis, [depth] = axis_of(operator_of(node, OneHot).axis, indices.rank + 1), sizes_in(scope, given)
+    axes = [*indices.axes[:axis], (depth,), *indices.axes[axis:]]
+    return scope.emit(node, [indices, depth.full, on, off], axes)
+
+
+@teaches("SCATTER_ND")
+def scatter_nd(scope: Scope, node: Node, indices: Padded, updates: Padded, given: Padded) -> list[Padded]:
+    """It adds, so the padding adds zeros to the first element."""
+    sizes, lead = sizes_in(scope, given), indices.rank - 1
+    require(0 <= lead <= updates.rank, "the indices do not fit")
+    [depth] = fixed(indices.shape[-1])
+    fixed(*sizes[depth:], *updates.shape[lead:])
+    for axis in range(lead):
+        indices, updates = layout.alike(scope, [(indices, axis), (updates, axis)])
+    inputs = [_checked(scope, indices, sizes[:depth]), scope.masked(updates), [size.full for size in sizes]]
+    return scope.emit(node, inputs, axes_of(sizes))
+
+
+@teaches("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
+def suppression(scope: Scope, node: Node, boxes: Padded, scores: Padded, *others: Padded) -> list[Padded]:
+    """No threshold lets a score of minus infinity through."""
+    require(boxes.rank == 2 and scores.rank == 1 and others[0].tensor.size == 1, "the boxes do not fit")
+    fixed(boxes.shape[1], *(size for x in others for size in x.shape))
+    if scores.tensor.quantized:
+        fixed(*scores.shape)
+    boxes, scores = (layout.compact(scope, x, 0) for x in layout.alike(scope, [(boxes, 0), (scores, 0)]))
+    [limit] = sizes_in(scope, others[0])
+    inputs = [scope.masked(boxes), scope.masked(scores, fill=-math.inf), limit.full, *others[1:]]
+    *kept, count = scope.emit(node, inputs, *[axes_of([limit])] * (len(node.outputs) - 1), ())
+    # The choice is greedy, so a higher limit only adds boxes at the end.
+    return [*kept, Padded.whole(scope.op("MINIMUM", count, scope.scalar(limit))) if limit.symbols else count]
+
+
+def _found(scope: Scope, truths: Tensor) -> tuple[Tensor, Tensor, Size]:
+    """For a vector of truths: the places of the true, how many come before each, and their count."""
+    ones = scope.cast(truths, np.int32)
+    count = scope.bind(scope.new_symbol(_USUAL_FINDS, truths.size), scope.op("SUM", ones, [0]))
+    before = scope.op("CUMSUM", ones, 0, exclusive=True)
+    # The scatter adds, and the last place takes all that is not wanted.
+    targets = scope.op(
+        "RESHAPE", scope.select(truths, scope.op("MINIMUM", before, count.full), count.full), [-1, 1]
+    )
+    places = scope.op(
+        "SCATTER_ND", targets, scope.op("MUL", scope.counting(truths.size), ones), [count.full + 1]
+    )
+    return scope.op("SLICE", places, [0], [count.full]), before, count
+
+
+@teaches("WHERE")
+def where(scope: Scope, node: Node, x: Padded) -> Padded:
+    x = layout.compact(scope, x, *range(x.rank))
+    if not x.rank or not x.tensor.size:
+        raise Untaught
+    truths = scope.masked(x).tensor
+    if truths.quantized:
+        truths = scope.op("DEQUANTIZE", truths, dtype=np.float32)
+    if truths.dtype != np.bool_:
+        truths = scope.op("NOT_EQUAL", truths, 0, dtype=np.bool_)
+    rest, _, count = _found(scope, scope.op("RESHAPE", truths, [-1]))
+    coordinates: list[Tensor] = []
+    for size in x.tensor.shape[:0:-1]:
+        outer = scope.op("FLOOR_DIV", rest, size)
+        coordinates, rest = [scope.op("SUB", rest, scope.op("MUL", outer, size)), *coordinates], outer
+    result = scope.cast(scope.op("PACK", rest, *coordinates, axis=1), node.output.dtype)
+    return scope.held(result, axes_of([count, x.rank]))
+
+
+@teaches("UNIQUE", knows="idx_out_type")
+def unique(scope: Scope, node: Node, x: Padded) -> list[Padded]:
+    require(x.rank == 1, "the input must be a vector")
+    x = layout.compact(scope, x, 0)
+    row, size = x.tensor, x.tensor.size
+    if not 0 < size <= _MOST_COMPARED or row.quantized:
+        raise Untaught
+    column = scope.op("RESHAPE", row, [-1, 1])
+    same = scope.op("EQUAL", column, row, dtype=np.bool_)
+    if row.dtype.kind == "f":  # Every NaN is one value.
+        odd = [scope.op("NOT_EQUAL", each, each, dtype=np.bool_) for each in (column, row)]
+        same = scope.op("LOGICAL_OR", same, scope.all_of(odd))
+    places = scope.counting(size)
+    first = scope.clamped(scope.op("REDUCE_MIN", scope.select(same, places, size), [1]), 0, size - 1)
+    new = scope.all_of([scope.op("EQUAL", first, places, dtype=np.bool_), scope.inside(x, x.live)])
+    found, before, count = _found(scope, new)
+    numbers = scope.cast(scope.op("GATHER", before, first), node.outputs[1].dtype)
+    return [layout.taken(scope, x, 0, found, count), scope.held(numbers, x.axes)]

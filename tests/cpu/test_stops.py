@@ -1,0 +1,35 @@
+"""Kernels stop at the live size, and what they skip never shows."""
+
+from unittest import mock
+
+import pytest
+
+from atoll.devices.cpu.generating import generator
+from atoll.devices.cpu.generating.kernels.dot import Dot
+from tests.cpu.harness import RUNNABLE
+from tests.passes.varying import MODELS, MOST, SIZES, compare
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_every_target_gives_the_same_bits_at_every_size(target):
+    build, shapes, least = MODELS["quantized_attention"]
+    _, apart = compare(build(), shapes, [size for size in SIZES if size >= least], target, threads=3)
+    assert apart == [SIZES[0]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["encoder", "vocoder"])
+def test_every_product_stops_early(name):
+    build, shapes, _ = MODELS[name]
+    found = []
+
+    def spy(launches, real=generator.with_stops):
+        found[:] = real(launches)
+        return found
+
+    with mock.patch.object(generator, "with_stops", spy):
+        compare(build(), shapes, [MOST, 9], threads=2)
+    products = [launch for launch in found if isinstance(launch.kernel, Dot)]
+    assert len(products) > 4
+    assert [launch.label for launch in products if not launch.stops] == []
