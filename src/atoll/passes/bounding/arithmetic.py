@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from atoll import operators
 from atoll.graph import Node, Tensor
@@ -47,6 +48,12 @@ def array_of(sizes: Sequence[Size], shape: Sequence[int]) -> Sizes:
     array = np.empty(len(sizes), object)
     array[:] = sizes
     return array.reshape(shape)
+
+
+def vector_of(scope: Scope, sizes: Sequence[Size], dtype: DTypeLike) -> Tensor:
+    tensor = scope.cast(scope.op("PACK", *map(scope.scalar, sizes)), dtype)
+    scope.known[tensor] = array_of(sizes, (len(sizes),))
+    return tensor
 
 
 def follow(scope: Scope, node: Node, tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from atoll.operators.assemblies import Concatenation, MirrorPad, Pack
 from atoll.operators.checks import axis_of
 from atoll.operators.selections import DepthToSpace, Reshape, SpaceToDepth, Squeeze, StridedSlice, Unpack
 from atoll.passes.bounding import layout
-from atoll.passes.bounding.arithmetic import array_of, sizes_in
+from atoll.passes.bounding.arithmetic import sizes_in, vector_of
 from atoll.passes.bounding.padded import Padded, axes_of
 from atoll.passes.bounding.rules import fixed, integers, teaches
 from atoll.passes.bounding.scope import Scope, Untaught
@@ -37,9 +37,7 @@ def _relabelled(scope: Scope, x: Padded, output: Tensor) -> Padded:
 
 @teaches("SHAPE", knows="out_type")
 def shape_of(scope: Scope, node: Node, x: Padded) -> Padded:
-    tensor = scope.cast(scope.op("PACK", *map(scope.scalar, x.shape)), node.output.dtype)
-    scope.known[tensor] = array_of(x.shape, (x.rank,))
-    return Padded.whole(tensor)
+    return Padded.whole(vector_of(scope, x.shape, node.output.dtype))
 
 
 @teaches("RANK")
@@ -314,7 +312,7 @@ def broadcast_args(scope: Scope, node: Node, *given: Padded) -> Padded:
         if a != 1 and b != 1:
             scope.equal(a, b)
         sizes.append(b if a == 1 else a)
-    return shape_of(scope, node, Padded(node.output, axes_of(sizes)))
+    return Padded.whole(vector_of(scope, sizes, node.output.dtype))
 
 
 @teaches("TILE")

@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 from atoll import operators
 from atoll.graph import Graph, Node, Tensor
 from atoll.graph.sizes import Size
-from atoll.operators.definition import Elementwise
 from atoll.operators.registry import describe
 from atoll.passes.bounding.arithmetic import follow
 from atoll.passes.bounding.padded import Padded
@@ -62,7 +61,7 @@ def call(scope: Scope, graph: Graph, arguments: Sequence[Padded]) -> list[Padded
         given = [values.get(tensor) or Padded.whole(tensor) for tensor in node.operands]
         scope.origins = node.origins
         try:
-            values.update(zip(node.outputs, _results(scope, node, given), strict=True))
+            values.update(zip(node.outputs, results_of(scope, node, given), strict=True))
         except Untaught as error:
             error.symbols = error.symbols or error.symbols.union(*(x.symbols for x in given))
             error.where = error.where or describe(node)
@@ -76,13 +75,12 @@ def inputs_of(node: Node, given: Sequence[object]) -> list[object]:
     return [None if tensor is None else next(values) for tensor in node.inputs]
 
 
-def _results(scope: Scope, node: Node, given: list[Padded]) -> Sequence[Padded]:
+def results_of(scope: Scope, node: Node, given: list[Padded]) -> Sequence[Padded]:
     if not any(x.live for x in given) and (plain := _unchanged(scope, node, given)) is not None:
         return plain
     operator = operators.lookup(node.operator)
-    lesson = _LESSONS.get(node.operator) or (
-        _LESSONS[Elementwise] if isinstance(operator, Elementwise) else None
-    )
+    keys: tuple[str | type, ...] = (node.operator, *type(operator).__mro__)
+    lesson = next((_LESSONS[key] for key in keys if key in _LESSONS), None)
     changed = {name for name, value in operator.defaults.items() if node.attributes[name] != value}
     if lesson is None or (lesson.knows is not None and changed - lesson.knows):
         raise Untaught
