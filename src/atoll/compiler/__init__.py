@@ -89,7 +89,7 @@ def _new(source: Source, options: Options, candidates: Candidates, control: Cont
         if (kept := source.recall(key)) is not None:  # The cache's pages are shared with other processes.
             plan = Plan.restored(kept)
             plan.from_cache = False
-    if source.nbytes >= 1 << 20 or options.room:
+    if source.nbytes >= 1 << 20:
         gc.collect()  # Compiling leaves cycles that hold the model and copies of its weights.
     return plan
 

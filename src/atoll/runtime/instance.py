@@ -91,7 +91,6 @@ class Instance:
     fallback: Fallback | None = None  # What can answer while this one's devices cannot,
     spare: Instance | None = None  # and its instance, once that has been needed.
     grown: Instance | None = None  # What took its place when a size from the data needed more room.
-    grew = False  # It took another's place.
     used = 0  # When a request last came for it.
 
     def __init__(self, plan: Plan, programs: Sequence[Program], threads: int, max_idle: int) -> None:
@@ -117,6 +116,10 @@ class Instance:
 
     def latest(self) -> Instance:
         return self.grown.latest() if self.grown else self
+
+    def replace(self, old: Instance) -> None:
+        old.grown = self
+        old.idle.clear()
 
     def holds(self, shapes: Shapes) -> bool:
         """Whether it has the room for inputs of these shapes."""

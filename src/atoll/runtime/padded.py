@@ -36,45 +36,61 @@ class PaddedInstance(Instance):
 
     def __init__(self, plan: Plan, programs: Sequence[Program], threads: int, max_idle: int) -> None:
         super().__init__(plan, programs, threads, max_idle)
-        assert plan.bounds is not None
-        self.bounds: Bounds = plan.bounds
-        self._count = len({number for _, _, number in self.bounds.free})
-        self._room = self.bounds.capacities[self._count :]  # Of the sizes from the data.
-        self._rooms = [tuple(room for axis in axes for _, room in axis) for axes in self.bounds.outputs]
-        self._fits: dict[Shapes, LiveParts | None] = {}
-        # One short run says nothing of the next.
-        self.whole.bounded &= self.whole.estimate < BRIEF
+        self._padder = Padder(plan)
+        self.whole.bounded &= self.whole.estimate < BRIEF  # One short run says nothing of the next.
 
     def holds(self, shapes: Shapes) -> bool:
-        return self._symbols(shapes) is not None
+        return self._padder.symbols(shapes) is not None
 
     def serves(self, shapes: Shapes) -> bool:
-        return (not self.bounds.free and shapes == self.shapes) or self._fit(shapes) is not None
+        return self._padder.fit(shapes) is not None if self.plan.open else shapes == self.shapes
 
     def ports(self, shapes: Shapes) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
-        if not self.bounds.free or (fit := self._fit(shapes)) is None:
+        if not self.plan.open or (fit := self._padder.fit(shapes)) is None:
             return self.inputs, self.outputs
         outputs = [shape for _, shape in fit.outputs]
         return tuple(map(_resized, self.inputs, shapes)), tuple(map(_resized, self.outputs, outputs))
 
     @property
     def workspace_bytes(self) -> int:
-        ports = [self.inputs[position] for position in {free[0] for free in self.bounds.free}]
-        ports += self.outputs
+        ports = [*(self.inputs[position] for position in self._padder.open), *self.outputs]
         return super().workspace_bytes + sum(math.prod(port.shape) * port.dtype.itemsize for port in ports)
 
+    def replace(self, old: Instance) -> None:
+        self._padder.charge = self.workspace_bytes
+        super().replace(old)
+
     def adapted(self, runner: Runner) -> Runner:
-        free = {position for position, _, _ in self.bounds.free}
+        return self._padder.adapted(runner)
+
+    def _places(self, inputs: Inputs, out: Sequence[Array | None]) -> tuple[Out, Out]:
+        return list(out), [None] * len(out)
+
+
+class Padder:
+    """Workspaces refer to this, and not to their instance, which would make a cycle."""
+
+    charge = 0  # The bytes that each run must first reserve, since the data has made the room grow.
+
+    def __init__(self, plan: Plan) -> None:
+        assert plan.bounds is not None
+        self.bounds: Bounds = plan.bounds
+        self.inputs, self.outputs, self._states = plan.inputs, plan.outputs, len(plan.states)
+        self.shapes = tuple(port.shape for port in plan.inputs)
+        self.open = {position for position, _, _ in self.bounds.free}
+        self._count = len({number for _, _, number in self.bounds.free})
+        self._room = self.bounds.capacities[self._count :]  # Of the sizes from the data.
+        self._rooms = [tuple(room for axis in axes for _, room in axis) for axes in self.bounds.outputs]
+        self._fits: dict[Shapes, LiveParts | None] = {}
+
+    def adapted(self, runner: Runner) -> Runner:
         inputs = [
-            allocate(port.shape, port.dtype) if position in free else None
+            allocate(port.shape, port.dtype) if position in self.open else None
             for position, port in enumerate(self.inputs)
         ]
         outputs = [allocate(port.shape, port.dtype) for port in self.outputs]
         sizes, report = (np.zeros(count, np.int32) for count in (max(self._count, 1), self.bounds.reported))
         return partial(self._run, runner, [*inputs, sizes], [*outputs, report])
-
-    def _places(self, inputs: Inputs, out: Sequence[Array | None]) -> tuple[Out, Out]:
-        return list(out), [None] * len(out)
 
     def _run(
         self,
@@ -87,7 +103,7 @@ class PaddedInstance(Instance):
     ) -> list[np.ndarray]:
         """The states follow the model's own inputs and outputs, and are never padded."""
         count, given = len(self.inputs), len(self.outputs)
-        fit = self._fit(tuple([array.shape for array in inputs[:count]]))
+        fit = self.fit(tuple([array.shape for array in inputs[:count]]))
         if fit is None:
             raise Misfit({})
         reads, report = [], places[-1]
@@ -95,12 +111,12 @@ class PaddedInstance(Instance):
             if holder is not None:
                 holder[part] = array
             reads.append(array if holder is None else holder)
-        after = [None] * len(self.plan.states) if outputs is None else outputs[given:]
+        after = [None] * self._states if outputs is None else outputs[given:]
         if self._room:
             report[:] = 0
             report[0] = 1
-            if control is not None and control.reserve and self.grew:
-                control.reserve(self.workspace_bytes)
+            if control is not None and control.reserve and self.charge:
+                control.reserve(self.charge)
         try:
             results = runner([*reads, *inputs[count:]], [*places, *after], control)
         except InputError:
@@ -125,7 +141,7 @@ class PaddedInstance(Instance):
             raise Misfit({})
         return fit._replace(outputs=self._parts(values))
 
-    def _symbols(self, shapes: Shapes) -> list[int] | None:
+    def symbols(self, shapes: Shapes) -> list[int] | None:
         """The values that these shapes give to the symbols, if they are within the capacities."""
         if list(map(len, shapes)) != list(map(len, self.shapes)):
             return None
@@ -136,12 +152,12 @@ class PaddedInstance(Instance):
                 return None
         return symbols if wanted == list(map(list, shapes)) else None
 
-    def _fit(self, shapes: Shapes) -> LiveParts | None:
+    def fit(self, shapes: Shapes) -> LiveParts | None:
         try:
             return self._fits[shapes]
         except KeyError:
             fit = None
-        if (symbols := self._symbols(shapes)) is not None and all(symbols):
+        if (symbols := self.symbols(shapes)) is not None and all(symbols):
             values = evaluated(self.bounds.steps, [*symbols, *self._room])
             if all(values[guard] >= 0 for guard in self.bounds.guards):
                 parts = [tuple(map(slice, shape)) for shape in shapes]

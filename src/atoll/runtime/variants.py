@@ -221,8 +221,8 @@ class Variants:
         except Unbounded:
             self._too_large = max(misfit.short.values())
             raise
-        self._room, new.grew, old.grown = _room_of(new), True, new
-        old.idle.clear()
+        self._room = _room_of(new)
+        new.replace(old)
         return new
 
 

@@ -22,7 +22,9 @@ def refusal(node: Node) -> str | None:
     return graphs.refusal(RULES, node)
 
 
-def lower_into(shared: Shared, graph: Graph, inputs: Sequence[View], outputs: Sequence[View], any_shape: bool = False) -> None:
+def lower_into(
+    shared: Shared, graph: Graph, inputs: Sequence[View], outputs: Sequence[View], any_shape: bool = False
+) -> None:
     graph = lengthen_turns(convolve_fewer_pixels(graph)) if shared.fuse else graph
     graph = settle_padding(graph, partial(best_tile, target=shared.target, any_shape=any_shape), uses_ring)
     low = CpuLowering(shared, CpuPlacement(graph, outputs, RULES, shared.target, shared.fuse))
