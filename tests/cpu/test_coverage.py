@@ -74,3 +74,8 @@ def test_an_obsolete_operator_gives_one_notice(name, caplog):
 def test_a_result_of_nothing_is_a_constant():
     each = case("SUM", fed((3, 0)), [1])
     assert each.run(["cpu"])[0].tolist() == [0, 0, 0]
+
+
+def test_zeros_too_many_to_be_a_constant():
+    [zeros] = case("ZEROS_LIKE", fed((600, 600))).run(["cpu"])
+    np.testing.assert_array_equal(zeros, np.zeros((600, 600), np.float32))

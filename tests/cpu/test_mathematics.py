@@ -88,7 +88,7 @@ def test_accuracy(name, function, exact, most, units):
 
 @pytest.mark.parametrize("function", ["sin", "cos"])
 def test_waves(name, function):
-    x = np.concatenate([spread(7), spread(1e5), spread(1e8), spread(GREATEST), SPECIAL])
+    x = np.concatenate([spread(7), spread(12e3), spread(1e5), spread(1e8), spread(GREATEST), SPECIAL])
     got = applied(name, lambda v, x: getattr(v, function)(x), x)
     assert_accurate(got, getattr(np, function)(x.astype(float)), 2, floor=EPSILON / 4)
 

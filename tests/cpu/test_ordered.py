@@ -90,6 +90,7 @@ def test_running_sums_have_the_bits_of_sums_in_order(target):
     s = Sketch()
     x, whole = s.given(s.random.normal(size=(5, 70, 43)).astype("f4")), s.drawn((300,), "i8", 0, 2**62)
     outputs = [s("CUMSUM", x, axis, exclusive=axis == 1, reverse=axis > 0) for axis in range(3)]
+    outputs += [s("CUMSUM", s.drawn((17, 33), dtype), 1, exclusive=True) for dtype in ("f4", "i8", "i1")]
     s.check([*outputs, s("CUMSUM", whole, 0), s("CUMSUM", s.drawn((9, 3), "u1"), 0)], target, threads=2)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from atoll.errors import InputError, ModelError
 from atoll.graph import Node, Shape
 from atoll.operators import arithmetic, checks
+from atoll.operators.compose import Composer
 from atoll.operators.definition import Operator, ResultType, require
 from atoll.operators.registry import register
 
@@ -72,6 +73,12 @@ class ZerosLike(ShapeOnly):
 
     def value(self, node: Node) -> np.ndarray:
         return np.full(node.output.shape, arithmetic.zero(node.output))
+
+    def expand(self, node: Node) -> list[Node]:
+        """For one that is too large to be kept as a constant."""
+        add, y = Composer(node), node.output
+        add("BROADCAST_TO", add.constant(arithmetic.zero(y), y.quantization), list(y.shape), out=y)
+        return add.nodes
 
 
 @register

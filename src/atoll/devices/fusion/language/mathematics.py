@@ -16,6 +16,10 @@ from atoll.devices.fusion.language.values import BOOL, F32, F64, I32, Value
 ROUNDER = 1.5 * 2**23
 LN2_HIGH = 355 / 512  # So few bits that its product with any exponent is exact.
 _ERF_LIMIT = 3.84  # From here up, erf rounds to 1.
+_TANH_LIMIT = 9.1  # And tanh.
+# Pi in pieces, of which the first two have so few bits that their products with the half turns of an angle
+# up to `_SMALL_ANGLE` are exact in float32.
+_HALF_TURN, _SMALL_ANGLE = (201 / 2**6, 2029 / 2**21, math.pi - 201 / 2**6 - 2029 / 2**21), 12_000.0
 _NEAR_ANGLE = 2.0**20  # Up to here the pi of float64 is exact enough to take whole turns off an angle.
 # 1 / (2 pi) as a sum of pieces of 28 bits.
 _TURNS_IN_A_RADIAN = tuple(
@@ -40,10 +44,6 @@ def _exp_rest(r: float) -> float:
 
 def _log_rest(square: float) -> float:
     return 2 * math.atanh(math.sqrt(square)) / math.sqrt(square)
-
-
-def _tanh_rest(square: float) -> float:
-    return math.tanh(math.sqrt(square)) / math.sqrt(square)
 
 
 def _sine_rest(square: float) -> float:
@@ -196,14 +196,31 @@ class Mathematics(Code):
         fractions = [part - self.rint(part) for part in parts]
         return sum(fractions[1:], fractions[0]) * math.tau
 
-    def _sine(self, x: Value, half_turns: float) -> Value:
-        """sin(x + pi * half_turns)."""
+    def _far_angle(self, x: Value, half_turns: float) -> list[Value]:
+        """What is left after whole half turns, and an integer that is odd if they are."""
         wide, far = x.to(F64), self.abs(x) > _NEAR_ANGLE
         [wide] = self.amended(self.any(far), [wide], lambda: [self.where(far, self._unwound(wide), wide)])
         n = self.rint(wide * (1 / math.pi) + half_turns)
         r = self.minimum(self.maximum((wide - (n - half_turns) * math.pi).to(F32), -1.6), 1.6)
+        return [r, (self.rint(n * 0.5) * 2 != n).to(I32)]
+
+    def _sine(self, x: Value, half_turns: float) -> Value:
+        """sin(x + pi * half_turns)."""
+        turns = x * (1 / math.pi)
+        shifted = (turns + half_turns if half_turns else turns) + ROUNDER
+        r, n, large = x, shifted - ROUNDER - half_turns, self.abs(x) > _SMALL_ANGLE
+        for piece in _HALF_TURN:
+            r = self.multiply_add(n, -piece, r)
+        usual = [r, shifted.view(I32)]
+
+        def widely() -> list[Value]:
+            return [
+                self.where(large, *pair) for pair in zip(self._far_angle(x, half_turns), usual, strict=True)
+            ]
+
+        r, odd = self.amended(self.any(large), usual, widely)
         result = r * self._polynomial(r * r, _fit(_sine_rest, 0, 2.56, 5))
-        return self.where(self.rint(n * 0.5) * 2 != n, -result, result)
+        return (result.view(I32) ^ odd << 31).view(F32)
 
     def sin(self, x: Value) -> Value:
         return self._sine(x, 0.0)
@@ -212,9 +229,14 @@ class Mathematics(Code):
         return self._sine(x, 0.5)
 
     def tanh(self, x: Value) -> Value:
-        size = self.abs(x)
-        large = self.copysign(1 - 2 / (self.exp(size + size) + 1), x)  # Near 0 this would cancel.
-        return self.where(size < 0.5, x * self._polynomial(x * x, _fit(_tanh_rest, 0, 0.25, 4)), large)
+        # e / (e + 2), where e = exp(2 |x|) - 1 = 2^n (exp(r) - 1) + (2^n - 1), in which nothing cancels.
+        size = self.at_most(self.abs(x), _TANH_LIMIT)
+        shifted = self.multiply_add(size, 2 / math.log(2), ROUNDER + 127)
+        r = self.multiply_add(shifted - (ROUNDER + 127), -math.log(2), size + size)
+        power = (shifted.view(I32) << 23).view(F32)
+        rest = self.multiply_add(r * r, self._polynomial(r, _fit(_exp_rest, -0.35, 0.35, 4)), r)
+        e = self.multiply_add(power, rest, power - 1)
+        return self.copysign(e / (e + 2), x)
 
     def erf(self, x: Value) -> Value:
         square = x * x
