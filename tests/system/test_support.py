@@ -27,6 +27,9 @@ def test_a_python_that_cannot_run_generated_code(monkeypatch, capsys, keys, name
         ):
             with pytest.raises(atoll.DeviceError, match=cause):
                 atoll.compile(source, **settings).run(X)
+        patch.setitem(sys.modules, "atoll.devices.cpu.generating.lowering", None)  # As in the small wheel.
+        with pytest.raises(atoll.DeviceError, match=cause):
+            atoll.compile(package.getvalue(), public_key=keys[1], cache=False)
         assert answer(dense()).shape == (1, 8)
         with pytest.raises(SystemExit, match="1"):
             main(["doctor"])

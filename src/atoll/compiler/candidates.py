@@ -10,6 +10,7 @@ from atoll import logs
 from atoll.devices import registry
 from atoll.devices.protocol import Device, Options
 from atoll.errors import DeadlineError, DeviceError, Error, InputError, lacking
+from atoll.system.support import obstacle
 
 Result = TypeVar("Result")
 
@@ -101,7 +102,8 @@ class Candidates:
                     if isinstance(error, Error):
                         raise error from error.__cause__
                     if isinstance(error, ModuleNotFoundError):
-                        raise DeviceError(f"this model must be compiled, and {lacking(error)}") from error
+                        cause = obstacle() or f"this model must be compiled, and {lacking(error)}"
+                        raise DeviceError(cause) from error
                     remedy = "reinstall atoll" if isinstance(error, ImportError) else "please report this"
                     raise DeviceError(
                         f"the device {name!r} failed on this model: {error!r}; {remedy}"

@@ -6,6 +6,7 @@ from atoll.compiler.candidates import Candidates, failures_of
 from atoll.compiler.plan import LAYOUT, Plan
 from atoll.devices.protocol import Options
 from atoll.store.source import Source
+from atoll.system.support import obstacle
 
 _OTHER_RELEASE = "it was made by a release of atoll with another interface to generated code; make it again"
 
@@ -52,5 +53,5 @@ def _hindrance(plan: Plan, candidates: Candidates) -> str | None:
             if candidates[name].interface != step.interface:
                 return _OTHER_RELEASE
             if not candidates[name].runs(step.artifact):
-                return f"this machine's {name} cannot run its code for {plan.subject.target}"
+                return obstacle() or f"this machine's {name} cannot run its code for {plan.subject.target}"
     return None
