@@ -121,6 +121,57 @@ def test_four_bits_stay_four_bits(path):
     assert 0.5 * w.size <= trial.device.weight_bytes < 0.65 * w.size
 
 
+@pytest.mark.parametrize("operator", ["FULLY_CONNECTED", "EMBEDDING_LOOKUP"])
+def test_four_bits_with_a_zero_point_for_each_row_stay_four_bits(operator):
+    w = in_blocks((256, 256), (1, 256), zero_points=True)
+    matrix, lists = real(w), (w.blocks.scales, w.blocks.zero_points)
+    w.quantization = Quantization(*(tuple(each.ravel().tolist()) for each in lists))
+    values = noise((1, 256)) if operator == "FULLY_CONNECTED" else np.int32([3, 200])
+    x = Tensor("x", values.shape, values.dtype)
+    trial = Trial(graph_of(x, (operator, [x, w], {})), RUNNABLE[-1])
+    assert_identical(trial.run(values), [np.float32(values @ matrix.T if x.rank == 2 else matrix[values])])
+    assert trial.device.weight_bytes < 0.65 * w.size
+
+
+def repeated(x, w, steps):
+    """x times w so many times, in a loop that is given w as an operand."""
+
+    def like(*tensors):
+        return [Tensor(each.name, each.shape, each.dtype) for each in tensors]
+
+    (n, y, matrix), inner = like(steps, x, w), like(steps, x, w)
+    fewer, product, going = *like(steps, x), Tensor("going", (), np.dtype(bool))
+    nodes = [Node("SUB", [n, constant(1)], [fewer]), Node("BATCH_MATMUL", [y, matrix], [product])]
+    body = Graph([n, y, matrix], [fewer, product, matrix], nodes)
+    condition = Graph(inner, [going], [Node("GREATER", [inner[0], constant(0)], [going])])
+    return Node(
+        "WHILE", [steps, x, w], like(steps, x, w), {"cond_subgraph": condition, "body_subgraph": body}
+    )
+
+
+@pytest.mark.parametrize("path", ["reshape", "transpose", "dequantize", "cast", "broadcast", "loop"])
+def test_weights_are_packed_by_whatever_path_they_come(path):
+    x, steps = Tensor("x", (2, 3, 512), FLOAT), Tensor("steps", (), np.dtype("int32"))
+    operator, inputs = {
+        "reshape": ("RESHAPE", [fixed((512 * 512,)), constant([1, 512, 512])]),
+        "dequantize": ("DEQUANTIZE", [fixed((512, 512), Form("int8", 0.01))]),
+        "cast": ("CAST", [fixed((512, 512), Form("int8"))]),
+        "broadcast": ("BROADCAST_TO", [fixed((512, 1)), constant([2, 512, 512])]),  # Too large to fold.
+    }.get(path, ("TRANSPOSE", [fixed((512, 512), F32, -0.1, 0.1), constant([1, 0])]))
+    graph, values = graph_of(x, (operator, inputs, {}), ("BATCH_MATMUL", [x, ...], {})), [noise(x.shape)]
+    if path == "loop":
+        loop = repeated(x, graph.nodes[0].output, steps)
+        graph, values = (
+            Graph([x, steps], loop.outputs[1:2], [graph.nodes[0], loop]),
+            [*values, np.array(2, "i4")],
+        )
+    trial = Trial(graph, RUNNABLE[-1])
+    assert_identical(
+        trial.run(*values), atoll.compile(graph, devices=["reference"], cache=False).run(*values)
+    )
+    assert "floats" in trial.device.paths and "run-time weights" not in trial.device.paths
+
+
 def test_any_operator_may_read_a_constant_in_blocks():
     w, x = in_blocks((3, 4, 6), (2, 2, 4), zero_points=True), Tensor("x", (6,), FLOAT)
     [got] = atoll.compile(graph_of(x, ("ADD", [x, w], {})), cache=False).run(np.ones(6, np.float32))

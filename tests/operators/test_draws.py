@@ -4,7 +4,7 @@ import pytest
 import atoll
 from atoll.formats.tflite import write
 from atoll.graph import Graph, Node, Tensor
-from tests.formats.support import interpreter
+from tests.formats.support import in_litert, interpreter
 from tests.operators.harness import F16, F32, I32, I64, case, given
 
 SEEDS = {"seed": -(2**40) + 7, "seed2": 2**33 + 5}
@@ -49,6 +49,24 @@ def test_without_a_seed_no_two_nodes_or_streams_agree():
     net = atoll.compile(write(graph), devices=["cpu"], cache=False)
     draws = np.array([*net.run(), *net.stream().run()])
     assert np.abs(np.cov(draws) - np.eye(4)).max() < 0.2
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "length", "dtype"),
+    [("DEFAULT", 2, "uint32"), ("PHILOX", 3, "int64"), ("THREEFRY", 2, "int32")],
+)
+def test_random_bits_are_those_of_litert(algorithm, length, dtype):
+    state, following = (Tensor(name, (length,), np.dtype("uint64")) for name in ("state", "following"))
+    outputs = [following, Tensor("bits", (3, 7), np.dtype(dtype))]
+    node = Node("STABLEHLO_RNG_BIT_GENERATOR", [state], outputs, {"algorithm": algorithm})
+    model, values = (
+        write(Graph([state], outputs, [node])),
+        np.uint64([2**63 + 12345, 2**32 - 2, 2**40 + 9][:length]),
+    )
+    wanted = in_litert(model, values)
+    for device in ("reference", "cpu"):
+        got = atoll.compile(model, devices=[device], cache=False).run(values)
+        assert [each.tolist() for each in got] == [each.tolist() for each in wanted]
 
 
 def test_a_uniform_float16_is_never_1():

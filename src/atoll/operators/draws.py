@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -17,50 +17,113 @@ from atoll.operators import checks
 from atoll.operators.attributes import Long
 from atoll.operators.compose import Composer
 from atoll.operators.definition import Math, Numbers, Operator, require
-from atoll.operators.elementwise import Binary
+from atoll.operators.elementwise import Formula
 from atoll.operators.registry import register
 
 _ROUNDS = 10
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_PARITY = 0x1BD11BDA
 _WORD = 2**32 - 1
 _MANTISSA = 2**23 - 1
 
 
-@register
-class Philox(Binary):
-    """From a first counter and a number, the pair of words that has this number, all as uint64."""
+class CounterBased(Formula):
+    """From a first counter, a number and a key, the pair of words that has this number. All are uint64."""
 
-    name = "PHILOX"
     internal = True
     kinds = (checks.INTEGER,)
     exact = False  # It is, but as long as the formulas that are not.
-    seed: Long = Long(0)
-    seed2: Long = Long(0)
-    joined: bool = False  # Gives one fraction of 24 bits, in place of one of 23 bits in each half.
 
     def check_types(self, node: Node, inputs: list[Tensor]) -> None:
         checks.same_kind(checks.typed(node.output, "uint64"), *inputs)
 
+
+@register
+class Philox(CounterBased):
+    """A counter gives two pairs. The last input is the upper half of every counter."""
+
+    name = "PHILOX"
+    arity = (4, 4)
+    keeps: Literal["WORDS", "MANTISSAS", "FRACTION"] = "WORDS"  # Or 23 bits of each, or 24 bits in all.
+
     def formula(self, m: Math, *values: Numbers) -> Numbers:
-        start, number = values
-        counter = start + (number >> 1)
-        a, b, c, d = counter & _WORD, counter >> 32, *(number * 0 + word for word in _words(self.seed2))
-        keys = _words(self.seed)
+        start, number, key, upper = values
+        (a, b), (c, d), keys = _words(start + (number >> 1)), _words(upper), _words(key)
         for _ in range(_ROUNDS):
             first, second = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]
             a, b, c, d = second >> 32 ^ b ^ keys[0], second & _WORD, first >> 32 ^ d ^ keys[1], first & _WORD
-            keys = [key + step & _WORD for key, step in zip(keys, _KEY_STEPS, strict=True)]
+            keys = [each + step & _WORD for each, step in zip(keys, _KEY_STEPS, strict=True)]
         odd = number & 1 == 1
         low, high = m.where(odd, c, a), m.where(odd, d, b)
-        if self.joined:  # The top of a float64's mantissa, which has 20 bits of one word and then the other.
+        if self.keeps == "FRACTION":  # The top of a float64's mantissa: 20 bits of one word, then the other.
             return (low & 2**20 - 1) << 4 | high >> 28
-        return low & _MANTISSA | (high & _MANTISSA) << 32
+        mask = _WORD if self.keeps == "WORDS" else _MANTISSA
+        return low & mask | (high & mask) << 32
 
 
-def _words(seed: int) -> list[int]:
+@register
+class Threefry(CounterBased):
+    """Threefry 2x32-20, from the same paper. A counter gives one pair."""
+
+    name = "THREEFRY"
+    arity = (3, 3)
+
+    def formula(self, m: Math, *values: Numbers) -> Numbers:
+        start, number, key = values
+        (a, b), keys = _words(start + number), _words(key)
+        keys.append(keys[0] ^ keys[1] ^ _PARITY)
+        a, b = a + keys[0], b + keys[1] & _WORD
+        for group in range(1, 6):
+            for turn in _ROTATIONS[1 - group % 2]:
+                a = a + b
+                b = ((b << turn | b >> 32 - turn) ^ a) & _WORD
+            a, b = a + keys[group % 3], b + keys[(group + 1) % 3] + group & _WORD
+        return a & _WORD | b << 32
+
+
+def _words(pair: Numbers) -> list[Numbers]:
+    return [pair & _WORD, pair >> 32]
+
+
+def _key(seed: int) -> np.uint64:
     """LiteRT keeps 32 bits of a seed, and extends their sign."""
-    return [seed & _WORD, _WORD * (seed >> 31 & 1)]
+    return np.uint64(((seed + 2**31 & _WORD) - 2**31) % 2**64)
+
+
+@register
+class RandomBits(Operator):
+    """From a key and a counter, those for the next draw and random integers, as JAX's converter has them."""
+
+    name = "STABLEHLO_RNG_BIT_GENERATOR"
+    kinds = (checks.INTEGER,)
+    gives = ("uint64", "uint32")
+    algorithm: Literal["DEFAULT", "PHILOX", "THREEFRY"] = "DEFAULT"
+    arity = (1, 1)
+    results = 2
+
+    def infer(self, node: Node) -> Sequence[Shape | None]:
+        state, (following, bits) = checks.typed(node.input(0), "uint64"), node.outputs
+        checks.same_type(state, following)
+        checks.typed(bits, "int32", "uint32", "int64", "uint64")
+        longest = 2 if self.algorithm == "THREEFRY" else 3
+        require(state.shape in ((2,), (longest,)), f"{state} is no state of {self.algorithm}")
+        return [state.shape, bits.shape]  # Nothing but the model's declaration gives that.
+
+    def expand(self, node: Node) -> list[Node] | None:
+        add, state, (following, bits) = Composer(node), node.input(0), node.outputs
+        key, start, *upper = add.split(state, 0, state.size)
+        counters = pairs = -(-bits.nbytes // 8)
+        numbers = _cast(add, add("RANGE", 0, pairs, 1), np.uint64)
+        if self.algorithm == "THREEFRY":
+            words = add(Threefry.name, start, numbers, key)
+        else:
+            words, counters = add(Philox.name, start, numbers, key, *(upper or [key])), -(-pairs // 2)
+        words = add("RESHAPE", add("BITCAST", words, out=add.like(bits)), [8 * pairs // bits.dtype.itemsize])
+        add("RESHAPE", add("SLICE", words, [0], [bits.size]), list(bits.shape), out=bits)
+        add("ADD", state, np.array([0, counters, 0][: state.size], np.uint64), out=following)
+        return add.nodes
 
 
 class Draw(Operator):
@@ -104,7 +167,7 @@ class Draw(Operator):
         sizes = _cast(add, node.input(0), np.int32)
         count = add("REDUCE_PROD", sizes, [0])
         counters = _quarters(add, count)
-        pairs = self.pairs(add, start, add("MUL", counters, 2), joined=False)
+        pairs = self.pairs(add, start, add("MUL", counters, 2), "MANTISSAS")
         numbers = self.numbers(add, add("BITCAST", pairs, out=add.tensor(np.int32)))
         wanted = add("SLICE", add("RESHAPE", numbers, [-1]), [0], add("RESHAPE", count, [1]))
         if node.output.dtype == np.float16:
@@ -112,9 +175,9 @@ class Draw(Operator):
         add("RESHAPE", wanted, sizes, out=node.output)
         return counters
 
-    def pairs(self, add: Composer, start: Tensor, count: Tensor, joined: bool) -> Tensor:
+    def pairs(self, add: Composer, start: Tensor, count: Tensor, keeps: str) -> Tensor:
         numbers = _cast(add, add("RANGE", 0, count, 1), np.uint64)
-        return add(Philox.name, start, numbers, seed=self.seed, seed2=self.seed2, joined=joined)
+        return add(Philox.name, start, numbers, _key(self.seed), _key(self.seed2), keeps=keeps)
 
     def numbers(self, add: Composer, mantissas: Tensor) -> Tensor:
         """From [pair, 2] random integers of 23 bits, as many floats."""
@@ -188,7 +251,7 @@ class Multinomial(Draw):
         edges = add("CUMSUM", weights, 1)
         total = add("REDUCE_MAX", edges, [1], keep_dims=True)
 
-        fractions = _cast(add, self.pairs(add, start, add("MUL", rows, samples), joined=True), np.int32)
+        fractions = _cast(add, self.pairs(add, start, add("MUL", rows, samples), "FRACTION"), np.int32)
         fractions = add("RESHAPE", fractions, add("PACK", rows, samples))
         aims = add("MUL", add("MUL", _cast(add, fractions, np.float32), 2.0**-24), total)
         edges, aims = add("EXPAND_DIMS", edges, 1), add("EXPAND_DIMS", aims, 2)

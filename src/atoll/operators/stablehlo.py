@@ -218,15 +218,18 @@ class Boxes:
         corner = add("MINIMUM", add("MAXIMUM", corner, corner.dtype.type(least)), corner.dtype.type(most))
         return add("CAST", corner, out=add.tensor(np.int32))
 
-    def rows(self, starts: dict[int, Tensor]) -> tuple[Tensor, Tensor, np.ndarray]:
-        """The tensor as rows, the number of each [box, row in it], and each such row's offset by axis."""
+    def rows(self, starts: dict[int, Tensor]) -> tuple[Tensor, Tensor, dict[int, np.ndarray]]:
+        """The tensor as rows, the number of each [box, row in it], and each row's offset from the starts."""
         add, shape = self.add, self.x.shape
         partial = [axis for axis, size in enumerate(shape) if axis in starts or self.box[axis] < size]
         leading = max(partial, default=-1) + 1
         strides = [math.prod(shape[axis + 1 : leading]) for axis in range(leading)]
         length = math.prod(self.box[:leading])
-        offsets = np.indices(self.box[:leading], np.int32).reshape(leading, length)
-        numbers = add("BROADCAST_TO", np.array(strides, np.int32) @ offsets, [self.count, length])
+        check_shape("its indices", (self.count, length))
+        grid = np.indices(self.box[:leading], np.int32, sparse=True)
+        within = sum((along * stride for along, stride in zip(grid, strides, strict=True)), np.int32(0))
+        numbers = add("BROADCAST_TO", np.ravel(within), [self.count, length])
+        offsets = {axis: np.broadcast_to(grid[axis], self.box[:leading]).ravel() for axis in starts}
         for axis, start in starts.items():
             numbers = add("ADD", numbers, add("MUL", start, strides[axis]))
         return (

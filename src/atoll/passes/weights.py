@@ -42,6 +42,16 @@ def read_stored_weights(graph: Graph) -> Iterator[Node]:
         elif node.operator == "FULLY_CONNECTED" and second in matrices:
             inputs = [first, matrices[second], *node.inputs[2:]]
             node = replace(node, inputs=inputs, attributes=attributes | {"weights_only": True})
+        elif (
+            node.operator == "FULLY_CONNECTED"
+            and first.dtype.kind == "f"
+            and second
+            and (stored := _off_centre(second))
+        ):
+            inputs = [first, stored, *node.inputs[2:]]
+            node = replace(node, inputs=inputs, attributes=attributes | {"weights_only": True})
+        elif node.operator == "EMBEDDING_LOOKUP" and second and (stored := _in_blocks(second)):
+            node = replace(node, inputs=[first, stored])
         elif node.operator == "BATCH_MATMUL" and second in matrices and not attributes.get("adj_x"):
             rows = matrices[second] if attributes.get("adj_y") else _transposed(matrices[second])
             attributes = {"keep_num_dims": True, "weights_only": True}
@@ -68,6 +78,11 @@ def _in_blocks(tensor: Tensor) -> Tensor | None:
     shape = tuple(size // count for size, count in zip(tensor.shape, counts, strict=True))
     scales, zero_points = np.reshape(found.scales, counts), np.reshape(found.zero_points, counts)
     return replace(tensor, quantization=Quantization.blockwise(shape, scales, zero_points))
+
+
+def _off_centre(weights: Tensor) -> Tensor | None:
+    """Narrow weights with a zero point. Beside a float input they would be dequantized."""
+    return _in_blocks(weights) if weights.quantization and any(weights.quantization.zero_points) else None
 
 
 def _swaps(order: Tensor) -> bool:

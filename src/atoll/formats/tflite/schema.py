@@ -145,6 +145,7 @@ _OPTIONS_2 = [
     (16, "StablehloGather", "STABLEHLO_GATHER",
      "offset_dims:[long] collapsed_slice_dims:[long] start_index_map:[long] index_vector_dim:long "
      "slice_sizes:[long] indices_are_sorted:bool"),
+    (19, "StablehloRngBitGenerator", "STABLEHLO_RNG_BIT_GENERATOR", "algorithm:RngAlgorithm"),
     (20, "ReduceWindow", "REDUCE_WINDOW", "reduce_function:ReduceWindowFunction"),
     (21, "StableHLOComposite", "STABLEHLO_COMPOSITE",
      "name:string decomposition_subgraph_index:int composite_attributes:bytes "
@@ -204,6 +205,7 @@ SCHEMA = Schema(
         "LSTMKernelType": ["FULL", "BASIC"],
         "CombinerType": ["SUM", "MEAN", "SQRTN"],
         "MirrorPadMode": ["REFLECT", "SYMMETRIC"],
+        "RngAlgorithm": ["DEFAULT", "PHILOX", "THREEFRY"],
         "DimensionType": ["DENSE", "SPARSE_CSR"],
         "ReduceWindowFunction": ["UNSUPPORTED", "ADD", "MUL", "MINIMUM", "MAXIMUM", "ALL", "ANY"],
     },

@@ -28,7 +28,8 @@ class Costs:
         self._cycles: dict[Any, float] = {}
 
     def call(self, launch: Launch) -> float:
-        key = launch.kernel, *(view[1:4] for view in launch.views)
+        """Cycles for one call: the kernel's own, and for each large buffer the wait at its cache's rate."""
+        key = launch.kernel, *((view.dtype, view.shape, view.strides) for view in launch.views)
         if key not in self._cycles:
             self._cycles[key] = launch.kernel.cycles(self.target, launch.views) + _CALL
         waits = 0.0
@@ -56,15 +57,22 @@ class Costs:
                 if axis is None
                 else _CROSSING / 2 * view.footprint() / (threads if view.strides[axis] else 1)
             )
+        # The buffer lies evenly in all the threads' caches, so a thread holds one share of what it reads.
         foreign = _CROSSING * view.footprint() * (1 - 1 / threads)
         if axis is None or not view.strides[axis]:
             return foreign
         low, high = view.extent()
+        # If the shared axis spans most of the buffer, it is the rows, and each thread reads what it wrote.
         by_rows = view.shape[axis] * view.strides[axis] * view.dtype.itemsize > (high - low) * 0.6
         return 0.0 if by_rows else 2 * foreign / threads
 
     def elapsed(self, launches: Sequence[Launch], tasks: int, uneven: bool = False) -> float:
-        """If they are `uneven`, only the first few tasks may have work, which fewer threads can share."""
+        """Cycles until a batch ends, where `launches` are one task's.
+
+        The busiest thread takes `ceiling(tasks / threads)` of them. Sharing costs a wake-up and a barrier
+        once, whatever the work, which is why small batches stay on one thread. If the tasks are `uneven`,
+        only the first few may have work, which fewer threads can share.
+        """
         each = sum(map(self.call, launches))
         late = 1 + 0.02 * max(each / SLICE - 2, 0)  # So that long tasks are taken only for a real gain.
         shared = _STAGE + _SHARE * self.threads + each * 0.05  # Threads never end together.
