@@ -12,10 +12,12 @@ from atoll.devices.cpu.generating.kernels.dot import Dot
 from atoll.devices.cpu.generating.targets import BASELINES, TARGETS
 from atoll.devices.fusion import llvm
 from atoll.devices.fusion.language import F32, I8, I16, I32, U8
+from atoll.graph import Tensor
 from atoll.system.processor import NEEDS
 from tests.cpu import assembly
 from tests.cpu.emulation import INSTRUCTIONS, PREFIX
 from tests.cpu.families import FAMILIES, Sample
+from tests.cpu.test_weights import graph_of, in_blocks
 
 VNNI = {"int8": "vpdpbusd", "winograd": "vpdpwssd", "float32": r"vfmadd\d+ps"}
 INTENDED = {
@@ -154,3 +156,13 @@ def test_tables_and_indices_keep_their_places(name, intrinsic, count, wanted):
     assert re.search(
         wanted, assembled(name, lambda v, *rest: v.intrinsic(PREFIX + intrinsic, *rest), *[U8] * count)
     )
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512-vnni", "neon"])
+@pytest.mark.parametrize("rows", [1, 96])
+def test_nibbles_are_widened_to_floats_in_registers(name, rows):
+    x, w = Tensor("x", (rows, 64), F32), in_blocks((96, 64), (1, 32))
+    graph = graph_of(x, ("FULLY_CONNECTED", [x, w], {"weights_only": True}))
+    [(_, text)] = assembly.kernels(graph, TARGETS[name])
+    loop = assembly.inner_loop(text)
+    assert assembly.count(assembly.MULTIPLIES, loop) and not assembly.spills(loop)

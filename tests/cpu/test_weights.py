@@ -149,6 +149,7 @@ def repeated(x, w, steps):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["reshape", "transpose", "dequantize", "cast", "broadcast", "loop"])
 def test_weights_are_packed_by_whatever_path_they_come(path):
     x, steps = Tensor("x", (2, 3, 512), FLOAT), Tensor("steps", (), np.dtype("int32"))

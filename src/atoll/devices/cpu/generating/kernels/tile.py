@@ -17,6 +17,8 @@ from atoll.devices.fusion.language import F32, I16, I32, I64, U8, Index, Pointer
 from atoll.graph import Shape
 
 _MOST_ROWS = 14
+# Widening favours tall tiles, but a language model's rows lie 4 KB apart, and so in one set of the cache.
+_CACHE_WAYS = 7  # One is left for the weights.
 _LOADS_PER_CYCLE = 2
 _STREAMED_BYTES = 24  # A cycle.
 _TILE_CYCLES = 6  # To enter and leave a tile's loop.
@@ -255,7 +257,9 @@ def _tile_cycles(
     It takes as long as its slowest part: the multipliers, the loads, or the wait for a sum of the last step.
     """
     loads = vectors + (rows / 4 if product.by_lane else rows)
-    arithmetic = vectors * (rows * product.cycles + nibbles * _WIDENING)
+    arithmetic, widening = vectors * rows * product.cycles, vectors * nibbles * _WIDENING
+    # Floats are multiplied in half of the vector units, and the others are free to widen.
+    arithmetic = max(arithmetic, arithmetic / 2 + widening) if product.sums == F32 else arithmetic + widening
     # Loads and arithmetic share the front end, so a tile that is only just fed runs a little slower.
     step = max(arithmetic, loads / _LOADS_PER_CYCLE, product.latency) + 0.1 * loads
     # Weights often come from the second cache, and then a tile of few rows waits for them.
@@ -267,7 +271,8 @@ def _registers(product: Multiplier, rows: int, vectors: int, nibbles: bool) -> i
     """Beside the sums, the tile's shorter side is held, and one of the longer, for each step of a chain."""
     shorter = min(rows, vectors)
     held = rows + 2 if product.by_lane else (shorter + 1) * product.chain
-    parting = nibbles * (1 + (vectors if product.chain == 1 else 0))  # A mask, and bytes for the next step.
+    # A mask, a zero point, one to work in, and the bytes of the next step unless both are taken at once.
+    parting = nibbles * (3 + (vectors if product.chain == 1 else 0))
     return rows * vectors + held + product.temporaries * max(shorter - 1, 1) + parting
 
 
@@ -277,7 +282,9 @@ def best_rows(
 ) -> Rows:
     """Rows that whole tiles leave over take either one more, which overlaps, or a shorter one."""
     choices = [Rows(math.inf, 1, False)]
-    for size in range(min(count, _MOST_ROWS), 0, -1) if vectors <= product.widest else ():
+    for size in (
+        range(min(count, _CACHE_WAYS if nibbles else _MOST_ROWS), 0, -1) if vectors <= product.widest else ()
+    ):
         if _registers(product, size, vectors, nibbles) > target.registers:
             continue
         tile, rest = _tile_cycles(target, product, size, vectors, depth, nibbles), count % size
