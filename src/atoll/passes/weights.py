@@ -31,11 +31,15 @@ def dequantize_for_other_readers(graph: Graph) -> Iterator[Node]:
 
 def read_stored_weights(graph: Graph) -> Iterator[Node]:
     matrices: dict[Tensor | None, Tensor] = {}  # For a float matrix, the constant in blocks that it equals.
+    # Where activations are quantized too, weights without blocks are better left for an integer product.
+    integers = any(node.operator == "QUANTIZE" for node in graph.nodes)
     for node in graph.nodes:
         first, second, attributes = node.optional(0), node.optional(1), node.attributes
         if first is None or len(node.outputs) != 1 or node.output.dtype != np.float32:
             pass
-        elif node.operator == "DEQUANTIZE" and (stored := _in_blocks(first)):
+        elif (
+            node.operator == "DEQUANTIZE" and (first.blocks or not integers) and (stored := _in_blocks(first))
+        ):
             matrices[node.output] = stored
         elif node.operator == "TRANSPOSE" and first in matrices and second and _swaps(second):
             matrices[node.output] = _transposed(matrices[first])

@@ -249,6 +249,7 @@ INTEGERS = [
         bits=8,
         block_size=16,
     ),
+    case("DequantizeLinear", 21, signed(40, 6), scales(3, 6), signed(3, 6), axis=0, block_size=16),
     case(
         "ms.GatherBlockQuantized",
         21,

@@ -81,6 +81,18 @@ def dequantize(
     if _is_label(scale, zero, block_size) and (scale.size == 1 or x.data is not None):
         label = quantization(scale, zero, x.axis(axis) if scale.size > 1 else 0)
         return x.labelled(label).apply("DEQUANTIZE", like=np.float32, paired=True)
+    known = all(each.data is not None for each in (x, scale, zero) if each)
+    if (
+        block_size > 0
+        and known
+        and x.dtype.itemsize == 1
+        and scale.rank == x.rank
+        and np.isfinite(scale.array()).all()
+    ):
+        block = tuple(block_size if each == x.axis(axis) else 1 for each in range(x.rank))
+        require(not zero or zero.shape == scale.shape, "its scales and zero points must have one shape")
+        label = Quantization.blockwise(block, scale.array(), zero.array() if zero else 0)
+        return x.labelled(label).apply("DEQUANTIZE", like=np.float32)
     steps = x.labelled(None).cast(np.int32)
     steps = steps - spread(zero, x, axis, block_size).cast(np.int32) if zero else steps
     return steps.cast(np.float32) * spread(scale, x, axis, block_size).cast(np.float32)
