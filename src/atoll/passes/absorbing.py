@@ -12,7 +12,7 @@ from atoll.graph.graph import live
 from atoll.operators import Composer, is_static, lookup, operator_of
 from atoll.operators.checks import values
 from atoll.operators.products import Conv2D, Product
-from atoll.passes.rewrites import alike
+from atoll.passes.rewrites import alike, in_place_of
 
 _AFFINE = ("ADD", "SUB", "MUL", "DIV")
 
@@ -88,7 +88,10 @@ def _scale_and_shift(add: Composer, node: Node, private: dict[Tensor, Node], use
     settings = product.attributes | {"fused_activation_function": operator_of(node).activation}
     direct = product.output.shape == node.output.shape
     [result] = add.several(
-        product.operator, *inputs, outputs=[node.output if direct else add.like(y)], **settings
+        product.operator,
+        *inputs,
+        outputs=[node.output if direct else in_place_of(add.like(y), node.output)],
+        **settings,
     )
     add.nodes[0].origins = (*product.origins, *node.origins)
     if not direct:

@@ -21,7 +21,7 @@ from atoll.operators.elementwise import Formula
 from atoll.operators.moves import Move
 from atoll.operators.products import Product
 from atoll.passes.levels import is_paired
-from atoll.passes.rewrites import alike
+from atoll.passes.rewrites import alike, in_place_of
 
 _COPIES = ("CONCATENATION", "GATHER", "MAX_POOL_2D", "MIRROR_PAD", "PACK", "PAD", "RESIZE_NEAREST_NEIGHBOR")
 _BLENDS = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR")  # On integers they round to their input's steps.
@@ -88,7 +88,7 @@ class _Folder:
             node.operator, *inputs, outputs=[add.like(first) for _ in node.outputs], **node.attributes
         )
         for integers, out in zip(moved, node.outputs, strict=True):
-            add("DEQUANTIZE", integers, out=out, paired=True)
+            add("DEQUANTIZE", in_place_of(integers, out), out=out, paired=True)
         return True
 
     def _mask(self, add: Composer, node: Node) -> bool:
@@ -100,7 +100,7 @@ class _Folder:
         stored.masked = real.masked
         add(
             "DEQUANTIZE",
-            add("SELECT_V2", inside, stored, zero, out=add.like(stored)),
+            in_place_of(add("SELECT_V2", inside, stored, zero, out=add.like(stored)), node.output),
             out=node.output,
             paired=True,
         )
@@ -124,7 +124,8 @@ class _Folder:
         if bias is None or whole is not None:
             add.again(node, *inputs, out=node.output)
         else:
-            add("ADD", add.again(node, *inputs), add("RESHAPE", bias, [-1]), out=node.output)
+            sums = in_place_of(add.again(node, *inputs), node.output)
+            add("ADD", sums, add("RESHAPE", bias, [-1]), out=node.output)
         return True
 
     def _end(self, add: Composer, node: Node) -> bool:
@@ -162,14 +163,16 @@ class _Folder:
             attributes["fused_activation_function"] = clamps[0].operator
         # An operator gives the type that it takes. The other type of 8 bits only has another zero point.
         result = _shifted(y, (inputs[operator_of(source).typed_like] or y).dtype)
-        [result] = add.several(source.operator, *inputs, outputs=[result], **attributes)
+        [result] = add.several(
+            source.operator, *inputs, outputs=[in_place_of(result, source.output)], **attributes
+        )
         add.nodes[0].origins = tuple(
             dict.fromkeys(o for each in (source, *clamps, node) for o in each.origins)
         )
         if result.dtype != y.dtype:
-            result = add("QUANTIZE", result, out=add.like(y))
+            result = add("QUANTIZE", result, out=in_place_of(add.like(y), result))
         for move in reversed(moves):
-            result = add.again(move, result, *move.inputs[1:], out=add.like(y))
+            result = add.again(move, result, *move.inputs[1:], out=in_place_of(add.like(y), move.output))
         add.nodes[-1].outputs = [y]
         return True
 
@@ -178,7 +181,10 @@ class _Folder:
         stored = [self._stored(piece) for piece in join.operands]
         if None in stored or not is_static(join):
             return False
-        pieces = [x if x and alike(x, y) else add("QUANTIZE", x, out=add.like(y)) for x in stored]
+        pieces = [
+            x if alike(x, y) else add("QUANTIZE", x, out=in_place_of(add.like(y), real))
+            for x, real in zip(filter(None, stored), join.operands, strict=True)
+        ]
         return bool(add.again(join, *pieces, out=y))
 
     def _integer_inputs(self, node: Node, y: Tensor) -> list[Tensor | None] | None:
@@ -216,7 +222,7 @@ def _shifted(tensor: Tensor, dtype: np.dtype) -> Tensor:
 def _as_type(add: Composer, tensor: Tensor, kind: type) -> Tensor:
     out = _shifted(tensor, np.dtype(kind))
     if tensor.data is None:
-        return add("QUANTIZE", tensor, out=out)
+        return add("QUANTIZE", tensor, out=in_place_of(out, tensor))
     return replace(out, data=(tensor.data ^ tensor.dtype.type(128)).view(kind))
 
 

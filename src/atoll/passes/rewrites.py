@@ -187,6 +187,12 @@ def alike(first: Tensor, *others: Tensor) -> bool:
     return all(other.dtype == first.dtype and other.quantization == first.quantization for other in others)
 
 
+def in_place_of(new: Tensor, old: Tensor) -> Tensor:
+    """A tensor with another's elements in their order, which may therefore stop at the same live sizes."""
+    new.extents, new.masked = old.extents, old.masked
+    return new
+
+
 def _part(piece: Tensor, node: Node | None, axis: int) -> tuple[Tensor, int, int]:
     """What a tensor was cut from along this axis alone, and where. Any other is all of itself."""
     if (
