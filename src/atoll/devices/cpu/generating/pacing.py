@@ -60,8 +60,8 @@ def paced(v: Vectors, frame: Pointer, scratch: Value) -> Iterator[None]:
             left[0] = _BETWEEN_PAUSES
             with v.unflushed():
                 stopped = v.call(frame[Frame.PAUSE], frame, scratch)
-            with v.when(stopped != 0):
-                v.builder.branch(end)
+                with v.when(stopped != 0):  # With the caller's modes, from however deep in the kernel.
+                    v.builder.branch(end)
 
     v.spend = spend
     yield

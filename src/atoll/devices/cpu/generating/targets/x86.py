@@ -76,14 +76,17 @@ class Sse2(Vectors):
 
     @contextmanager
     def flushing(self, wanted: bool) -> Iterator[None]:
+        outer = self._modes
         if wanted:
-            modes = self._modes = self.local(0).view(I32)
+            modes = self.local(0).view(I32)
+            self._modes = outer or modes
             self.effect("llvm.x86.sse.stmxcsr", modes)
             modes[1] = modes[0] | _FLUSH_RESULTS_AND_OPERANDS
             self.effect("llvm.x86.sse.ldmxcsr", modes + 1)
         yield
         if wanted:
             self.effect("llvm.x86.sse.ldmxcsr", modes)
+        self._modes = outer  # Code after this may be reached without it, and would load unset modes.
 
     @contextmanager
     def unflushed(self) -> Iterator[None]:
