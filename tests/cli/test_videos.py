@@ -3,8 +3,10 @@
 import io
 import json
 import os
+import re
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -178,6 +180,44 @@ def test_stopping_a_camera_keeps_its_results(camera, ending, tmp_path, monkeypat
     assert json.loads(first)["file"].startswith("http://127.0.0.1") and "secret" not in printed + errors
     with av.open("d.mkv") as drawn:
         assert len(list(drawn.decode())) == len(printed.splitlines())
+
+
+def serve_rtsp(server):
+    """As a camera does over TCP: H.264, with one unit in each packet of RTP. It closes after each film."""
+    sdp = "v=0\r\ns=door\r\nt=0 0\r\nm=video 0 RTP/AVP 96\r\na=rtpmap:96 H264/90000\r\na=control:1\r\n"
+    answers = {
+        "DESCRIBE": f"Content-Type: application/sdp\r\nContent-Length: {len(sdp)}\r\n\r\n{sdp}",
+        "SETUP": "Session: 1\r\nTransport: RTP/AVP/TCP;unicast;interleaved=0-1\r\n\r\n",
+    }
+    for level in (50, 150, 150):
+        units = [unit.rstrip(b"\0") for unit in film("h264", [level] * 80).split(b"\0\0\1")[1:]]
+        with suppress(OSError), server.accept()[0] as peer:
+            while request := peer.recv(4096).decode():
+                method, number = request.split()[0], re.search(r"CSeq: \d+", request)[0]
+                peer.sendall(
+                    f"RTSP/1.0 200 OK\r\n{number}\r\n".encode() + answers.get(method, "\r\n").encode()
+                )
+                if method == "PLAY":
+                    break
+            for number, unit in enumerate(units):
+                peer.sendall(
+                    struct.pack(">cxHBBHII", b"$", 12 + len(unit), 0x80, 96, number, 9000 * number, 1) + unit
+                )
+                time.sleep(0.01)
+
+
+@pytest.mark.slow
+def test_rtsp(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    said, levels = [], set()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=serve_rtsp, args=[server], daemon=True).start()
+        address = f"rtsp://127.0.0.1:{server.getsockname()[1]}/door"
+        with closing(videos.from_address(address, None, said.append)) as frames:
+            while 15 not in levels:
+                levels.add(round(next(frames).frame.to_ndarray(format="rgb24").mean() / 10))
+        server.shutdown(socket.SHUT_RDWR)
+    assert levels == {5, 15} and "connected again" in said[1]
 
 
 def test_a_camera_that_never_answered_is_an_error(refused, monkeypatch):

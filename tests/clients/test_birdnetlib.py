@@ -4,9 +4,12 @@ import json
 import subprocess
 import sys
 import wave
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 from benchmarks.birdnet import RATE, song
 from tests.clients.needs import needs
@@ -30,6 +33,15 @@ with open(sys.argv[1], "w") as file:
         "species": sorted(analyzer.custom_species_list),
         "embeddings": [each["embeddings"] for each in anywhere.embeddings],
     }, file)
+"""
+DETECTIONS = """
+import json
+from birdnetlib import Recording
+from birdnetlib.analyzer import Analyzer
+
+recording = Recording(Analyzer(), "song.wav", min_conf=0.2)
+recording.analyze()
+print(json.dumps({f"{d['start_time']:g} {d['label']}": d["confidence"] for d in recording.detections}))
 """
 # birdnetlib knows LiteRT only by its old name. Without the flag, LiteRT's delegate hides the embeddings.
 ON_LITERT = """
@@ -61,3 +73,35 @@ def test_the_same_detections_and_embeddings_as_on_litert(tmp_path):
     assert ours["species"] == theirs["species"] != []
     assert np.shape(theirs["embeddings"]) == (4, 1024)
     np.testing.assert_allclose(ours["embeddings"], theirs["embeddings"], atol=2e-3)
+
+
+@needs("birdnetlib")
+def test_the_command_line_gives_birdnetlibs_species_and_confidences(tmp_path):
+    folder = Path(find_spec("birdnetlib").origin).parent / "models" / "analyzer"
+    [model], [labels] = folder.glob("*_6K_V2.4_Model_FP32.tflite"), folder.glob("*_6K_V2.4_Labels.txt")
+    soundfile.write(tmp_path / "song.wav", song(), RATE)
+    (tmp_path / "program.py").write_text(DETECTIONS)
+    options = [
+        "--sample-rate",
+        str(RATE),
+        "--activation",
+        "sigmoid",
+        "--threshold",
+        "0.2",
+        "--format",
+        "jsonl",
+    ]
+
+    def printed(*arguments):
+        command = [sys.executable, "-m", "atoll", *arguments]
+        return subprocess.run(
+            command, cwd=tmp_path, capture_output=True, text=True, check=True
+        ).stdout.splitlines()
+
+    expected = json.loads(printed("exec", "program.py")[-1])
+    found = {
+        f"{record['start']:g} {each['label']}": each["score"]
+        for record in map(json.loads, printed("run", model, "song.wav", "--labels", labels, *options))
+        for each in record["classes"]
+    }
+    assert found == pytest.approx(expected, abs=1e-4) and found

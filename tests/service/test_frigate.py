@@ -12,7 +12,7 @@ from atoll.cli import main
 from atoll.formats.tflite import write
 from tests import corpus
 from tests.service.camera import Camera
-from tests.tasks import yolos
+from tests.tasks import detectors, yolos
 from tests.tflite import models
 
 CELLS = 16 + 4 + 1  # Of an image of 32 by 32.
@@ -138,6 +138,36 @@ def test_frigate_and_the_command_line_find_the_same(service, camera, tmp_path, c
     [each] = json.loads(capsys.readouterr().out)["detections"]
     corners = [each[key] / (1500 if "x" in key[0] else 1000) for key in ("ymin", "xmin", "ymax", "xmax")]
     assert found[0] == pytest.approx([each["index"], each["score"], *corners], abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [
+        ("ssd", "an SSD without its post-processing"),
+        ("yolonas", "YOLO-NAS with suppression"),
+        ("rfdetr", "RF-DETR"),
+        ("dfine", "D-FINE"),
+    ],
+)
+def test_frigates_other_types(service, camera, model_type, name):
+    client = camera(service, name, detectors.HEADS[name][0](), model_type)
+    assert client.detect(np.zeros((1, *yolos.SIZE, 3), np.uint8)) == rows([1, 0.8, *yolos.BOX])
+
+
+@pytest.mark.slow
+def test_frigate_python_and_the_command_line_agree_on_a_real_yolox(service, camera, tmp_path, capsys):
+    model = corpus.shared("onnx", "files", "yolox_nano_416_fp32.onnx")
+    image = Image.open(corpus.shared("inputs", "cat.bmp")).resize((416, 416))
+    image.save(tmp_path / "a.png")
+    planes = np.float32(image)[..., ::-1].transpose(2, 0, 1)[None].copy()
+    row = camera(service, "yolox", model.read_bytes(), "yolox").detect(planes)[0]
+    cat = atoll.tasks.Detector(model).run(image)[0]
+    with pytest.raises(SystemExit):
+        main(["run", str(model), str(tmp_path / "a.png"), "--format", "jsonl"])
+    assert json.loads(capsys.readouterr().out)["detections"][0].items() <= vars(cat).items()
+    assert row[:2] == pytest.approx([15, cat.score], abs=1e-5)
+    assert np.rint(row[2:] * 416).tolist() == [cat.ymin, cat.xmin, cat.ymax, cat.xmax]
 
 
 def test_the_services_options_speak_for_a_model_that_does_not(service, start_service, camera):

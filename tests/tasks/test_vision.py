@@ -9,20 +9,20 @@ from concurrent.futures import CancelledError, wait
 
 import av
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
 import atoll
 from atoll.cli.options import DEMO
-from atoll.formats.tflite import write
 from atoll.tasks import Classifier, Detector, Embedder, PoseEstimator, Segmenter
-from atoll.tasks.grids import cell_centres, ssd_anchors
+from atoll.tasks.grids import ssd_anchors
 from tests import corpus
 from tests.tasks import yolos
-from tests.tasks.yolos import CELL, CELLS, NAMES, SIZE
+from tests.tasks.detectors import BOX, HEADS, fixed
+from tests.tasks.yolos import CELLS, NAMES, SIZE
 
 BRIGHT = np.full((*SIZE, 3), 204, np.uint8)
-BOX = (16, 8, 80, 56)
 QUICK = {"devices": ["reference"]}
 
 
@@ -91,11 +91,31 @@ def test_a_signed_package_holds_all_of_a_task(digits, tmp_path):
         main(["keygen", str(tmp_path / "a.key")])
     digits.save(tmp_path / "a.atoll", tmp_path / "a.key")
     code = (
+        "sys.modules['llvmlite'] = None; sys.stderr = sys.stdout;"
         "task = atoll.tasks.Classifier(sys.argv[1], public_key=sys.argv[2], cache=False);"
         "found = task.run(sys.argv[3]); print(found[0].label, len(found))"
     )
-    said = in_new_process(code, tmp_path / "a.atoll", tmp_path / "a.pub", DEMO / "sample.png")
-    assert said[:2] == ["two", "2"] and "llvmlite" not in said
+    assert in_new_process(code, tmp_path / "a.atoll", tmp_path / "a.pub", DEMO / "sample.png")[:2] == [
+        "two",
+        "2",
+    ]
+
+
+@pytest.mark.slow
+def test_the_small_wheel_decodes_boxes_and_says_what_it_runs_slowly(digits, tmp_path):
+    from atoll.cli import main
+
+    with pytest.raises(SystemExit):
+        main(["keygen", str(tmp_path / "a.key")])
+    digits.net.save(tmp_path / "a.atoll", tmp_path / "a.key")
+    code = (
+        "sys.modules['llvmlite'] = None; sys.stderr = sys.stdout; import numpy as np, atoll.detections;"
+        "task = atoll.tasks.Classifier(sys.argv[1], public_key=sys.argv[2], cache=False);"
+        "outputs = [np.ones(shape) for shape in ((1, 2, 4), (1, 2), (1, 2), 1)];"
+        "print(task.run(sys.argv[3])[0].index, len(atoll.detections.decode_ssd(outputs).scores), '.')"
+    )
+    said = " ".join(in_new_process(code, tmp_path / "a.atoll", tmp_path / "a.pub", DEMO / "sample.png"))
+    assert "runs slowly" in said and "2 1 ." in said
 
 
 def test_a_package_keeps_settings_until_others_are_given():
@@ -116,56 +136,6 @@ def test_boxes_come_back_through_the_letterbox_and_the_region():
     assert detector.run(wide)[0].label == "b"
 
 
-def fixed(*outputs, sizes=False):
-    """Takes plain pixels, and always gives these arrays."""
-    b = atoll.Builder()
-    image = b.cast(b.input("image", (1, *SIZE, 3), "uint8"), "float32")
-    zero = b.multiply(b.mean(image, (0, 1, 2, 3)), 0.0)
-    results = [b.add(zero, np.float32(each)) for each in outputs]
-    if sizes:  # As D-FINE: classes, boxes in the size that it is given, and scores.
-        size = b.cast(b.input("size", (1, 2), "int64"), "float32")
-        results[:2] = b.cast(results[0], "int64"), b.multiply(results[1], b.concatenate([size, size]))
-    return write(b.build(results))
-
-
-def one_of(count, row, rest=0.0):
-    table = np.full((1, count, len(row)), rest, float)
-    table[0, 5] = row
-    return table
-
-
-def anchored():
-    x, y, width, height = ssd_anchors(SIZE, 138)[:, 5]
-    codes = [
-        10 * (0.5 - y) / height,
-        10 * (0.5 - x) / width,
-        5 * np.log(0.75 / height),
-        5 * np.log(2 / 3 / width),
-    ]
-    return fixed(one_of(138, [9, -9, np.log(4)], -9), one_of(138, codes))
-
-
-def offsets():
-    y, x, stride = cell_centres(SIZE, CELLS)[:, CELL]
-    table = np.zeros((1, CELLS, 8))
-    table[0, CELL] = [48 / stride - x + 0.5, 32 / stride - y + 0.5, np.log(4), np.log(3), 0.8, 0, 1, 0]
-    return fixed(table)
-
-
-HEADS = {
-    "an SSD without its post-processing": (anchored, {}),
-    "YOLOX": (offsets, {"head": "offsets"}),
-    "YOLO-NAS": (lambda: fixed(one_of(CELLS, BOX), one_of(CELLS, [0, 0.8, 0])), {}),
-    "YOLO-NAS with suppression": (lambda: fixed([[0, *BOX, 0.8, 1], [0, *BOX, 0.1, 2]]), {}),
-    "RF-DETR": (
-        lambda: fixed(one_of(100, [0.5, 0.5, 2 / 3, 0.75]), one_of(100, [-9, np.log(4), -9], -9)),
-        {},
-    ),
-    "D-FINE": (lambda: fixed([[1, 2]], [[[1 / 6, 1 / 8, 5 / 6, 7 / 8]] * 2], [[0.8, 0.1]], sizes=True), {}),
-    "YOLOv8": (lambda: yolos.model("centres", pixels=True, stored={"dtype": "int8", "range": (0, 1)}), {}),
-}
-
-
 @pytest.mark.parametrize("device", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", HEADS)
 def test_each_kind_of_head(name, device):
@@ -182,6 +152,24 @@ def test_a_list_of_objects_may_have_any_length():
     rows = b.node("GATHER_ND", np.float32([[0, *BOX, 0.8, 1], [0, *BOX, 0.5, 2]]), seen)
     detector = Detector(b.build(rows), **QUICK)
     assert [len(detector.run(np.full_like(BRIGHT, value))) for value in (255, 0, 204)] == [2, 0, 1]
+
+
+def test_an_onnx_export_of_any_size_is_read_by_its_metadata():
+    table = np.zeros((1, 7, CELLS), np.float32)
+    table[0, :, 7] = [48, 32, 64, 48, 0, 1, 0]
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        yolo (float[n, 3, h, w] images) => (float[n, 7, cells] output) {
+            brightness = ReduceMean<keepdims = 0>(images)
+            lowered = Pow(brightness, powers)
+            output = Mul(table, lowered)
+        }""")
+    constants = {"table": table, "powers": np.float32([[0]] * 4 + [[1]] * 3)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in constants.items())
+    export = {"stride": "32", "imgsz": "[64, 96]", "names": "{0: 'a', 1: 'b', 2: 'c'}", "end2end": "False"}
+    onnx.helper.set_model_props(model, {"task": "detect", **export})
+    findings = Detector(model.SerializeToString(), **QUICK).run(BRIGHT)
+    assert (boxes(findings), findings[0].label) == ([(1, 0.8, BOX)], "b")
 
 
 def test_a_yolos_keypoints():
@@ -275,7 +263,13 @@ def test_the_usual_anchors_are_those_that_an_ssd_holds():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("parts", "cat"), [(("models", "ssd_mobilenet_v1_300_uint8.tflite"), 16)])
+@pytest.mark.parametrize(
+    ("parts", "cat"),
+    [
+        (("models", "ssd_mobilenet_v1_300_uint8.tflite"), 16),
+        (("onnx", "files", "yolox_nano_416_fp32.onnx"), 15),
+    ],
+)
 def test_a_real_detector_boxes_the_cat_in_a_wide_frame_of_any_format(parts, cat):
     wide = Image.new("RGB", (1920, 1080), (90, 110, 100))
     wide.paste(Image.open(corpus.shared("inputs", "cat.bmp")).resize((1280, 852)), (600, 150))

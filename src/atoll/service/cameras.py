@@ -155,8 +155,7 @@ class FrigateHandler:
             run = partial(self._run, errand, resident)
             detector = FrigateModel(resident, run, self._defaults)
             self._detectors.put(upload.digest, detector)
-            port = resident.net.inputs[0]
-            _announce(name, partial(run, np.zeros(port.shape, port.dtype)))
+            _announce(name, partial(run, *(np.zeros(port.shape, port.dtype) for port in resident.net.inputs)))
         return detector
 
     def _run(self, errand: Errand, resident: Resident, *inputs: np.ndarray) -> list[np.ndarray]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -130,7 +131,8 @@ def _decoded(head: Head, outputs: Sequence[np.ndarray], limits: np.ndarray, limi
 
 @lru_cache(maxsize=8)
 def _decoder(head: Head, kinds: tuple[Stored, ...], limit: int) -> BoxDecoder:
-    return BoxDecoder(head, kinds, limit, lambda _, build: compile(build(), devices=HOST, threads=1))
+    devices = HOST if find_spec("llvmlite") else ("reference",)  # The small wheel generates no code.
+    return BoxDecoder(head, kinds, limit, lambda _, build: compile(build(), devices=devices, threads=1))
 
 
 def misfit(family: str, shapes: Sequence[tuple[int, ...]]) -> ModelError:

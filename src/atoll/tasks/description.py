@@ -91,7 +91,12 @@ class ModelDescription:
         index = self.outputs[place].index
         name = self.outputs[place].name
         return next(
-            (t for t in self.graph.tensors() if (t.name == name if index is None else t.index == index)), None
+            (
+                t
+                for t in (*self.graph.outputs, *self.graph.tensors())
+                if (t.name == name if index is None else t.index == index)
+            ),
+            None,
         )
 
     def last_node(self, place: int) -> Node | None:

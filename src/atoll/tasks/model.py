@@ -141,7 +141,7 @@ class TaskModel:
         name = f"task/{xxh3_128_hexdigest(ascii(key).encode())}.atoll"
         if name not in self._helpers:
             source, options = self.net.origin
-            if name in self._files:
+            if source.signer and name in self._files:  # Like any code, it counts only if it is signed.
                 graph = Source(self._files[name], source.cache, None, source.public_key)
             elif kept := source.cache.get(name):
                 graph = Source(kept.sections["graph"].data, source.cache)
@@ -179,6 +179,8 @@ class TaskModel:
                 saved["labels"] = {int(number): str(name) for number, name in saved["labels"].items()}
             if given.labels is not None:
                 saved.pop("label_offset", None)
+            if given.mean is not None or given.std is not None:
+                saved |= {"mean": None, "std": None}
             return TaskSettings().having(saved | given.given())
         except (ValueError, TypeError, AttributeError, RecursionError, InputError) as error:
             raise PackageError(f"the package's settings for its task are damaged: {error}") from None

@@ -147,20 +147,22 @@ class KeypointReader(OutputReader[Keypoint]):
 
 
 class PersonReader(OutputReader[Detection]):
-    """The same keypoints as one object, whose score is their mean and whose box is around them."""
+    """The same keypoints as one object, with a box around those that pass the threshold."""
 
     def __init__(self, model: TaskModel, settings: TaskSettings) -> None:
-        self._threshold = 0.2 if settings.threshold is None else settings.threshold
+        self._threshold = 0.3 if settings.threshold is None else settings.threshold
         check_share(self._threshold, "the threshold")
-        self._points, self.labels = KeypointReader(model, Labels({}), TaskSettings()), {0: "person"}
+        self._points, self.labels = KeypointReader(model, Labels({}), TaskSettings()), {}
 
     def read(self, outputs: Sequence[np.ndarray], framing: Framing) -> list[Detection]:
         points = tuple(self._points.read(outputs, framing))
-        score = sum(point.score for point in points) / len(COCO_KEYPOINTS)
-        if not points or score < self._threshold:
+        # A face alone has five keypoints, and is enough to show a person.
+        score = sum(sorted(point.score for point in points)[-5:]) / 5
+        seen = [(point.x, point.y) for point in points if point.score >= self._threshold]
+        if not seen or score < self._threshold:
             return []
-        xs, ys = [point.x for point in points], [point.y for point in points]
-        return [Detection(0, self.label(0), short(score), min(xs), min(ys), max(xs), max(ys), points)]
+        xs, ys = zip(*seen, strict=True)
+        return [Detection(0, "person", short(score), min(xs), min(ys), max(xs), max(ys), points)]
 
 
 class SegmentReader(OutputReader[Segment]):

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 
+import numpy as np
+
 from atoll.errors import InputError
 from atoll.tasks.geometry import FITS
 
@@ -51,6 +53,9 @@ class TaskSettings:
                 isinstance(value, Real) and math.isfinite(value)
             ):
                 raise InputError(f"{name} must be a finite number, not {value!r}")
+        for name, value in self.given().items():  # NumPy's numbers would make other keys in the cache.
+            if isinstance(value, np.generic):
+                object.__setattr__(self, name, value.item())
         if self.hop is not None and self.hop <= 0:
             raise InputError(f"hop must be a positive number of seconds, not {self.hop!r}")
 
