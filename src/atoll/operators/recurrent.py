@@ -26,7 +26,7 @@ from atoll.operators.recurrent_cells import (
 )
 from atoll.operators.recurrent_integer import IntegerLstmCell
 from atoll.operators.registry import operator_of, register, work
-from atoll.operators.scans import scan
+from atoll.operators.scans import Repeat, scan
 
 
 class _Pass:
@@ -87,16 +87,23 @@ class Recurrent(CellSettings):
         return sum(each.work for each in self._passes(node))
 
     def expand(self, node: Node) -> list[Node] | None:
-        add, sequences, final = Composer(node), [], []
+        return self.written(node, scan)
+
+    def written(self, node: Node, repeat: Repeat) -> list[Node]:
+        """No constant among these nodes says how many steps there are, unless `repeat` writes one."""
+        add, sequences, final, batch = Composer(node), [], [], self._extent(node)[1]
         for backward, each in enumerate(self._passes(node)):
             add.nodes += each.add.nodes
-            rows = add("RESHAPE", each.projected, [*self._extent(node), each.projected.shape[1]])
-            outputs, states = scan(add, each.step, [rows], each.states, reverse=bool(backward))
+            rows = add("RESHAPE", each.projected, [-1, batch, each.projected.shape[1]])
+            outputs, states = repeat(add, each.step, [rows], each.states, bool(backward))
             sequences += outputs
             final += states
         if self.merge_outputs:
             sequences = [add("CONCATENATION", *sequences, axis=2)]
-        return _delivered(add, [*(_reordered(add, node, x) for x in sequences), *final])
+        for sequence, output in zip(sequences, node.outputs, strict=False):
+            leading = [batch] if self.input_rank == 2 else [-1, batch] if self.time_major else [batch, -1]
+            add("RESHAPE", _reordered(add, node, sequence), [*leading, sequence.shape[2]], out=output)
+        return _delivered(add, final, node.outputs[len(sequences) :])
 
     def _extent(self, node: Node) -> tuple[int, int]:
         """The number of steps, and the batch."""
@@ -124,8 +131,8 @@ def _reordered(add: Composer, node: Node, x: Tensor) -> Tensor:
     return add("TRANSPOSE", x, [1, 0, 2]) if _is_batch_major(node) else x
 
 
-def _delivered(add: Composer, results: list[Tensor]) -> list[Node]:
-    for result, output in zip(results, add.node.outputs, strict=False):
+def _delivered(add: Composer, results: list[Tensor], outputs: list[Tensor]) -> list[Node]:
+    for result, output in zip(results, outputs, strict=False):
         add("RESHAPE", relabelled(add, result, output), list(output.shape), out=output)
     return add.nodes
 
@@ -243,7 +250,7 @@ class Lstm(_OneWayLstm):
         if self.kernel_type != "BASIC":
             return super().expand(node)
         add, results = basic_lstm(node)
-        return _delivered(add, results + results[:2])
+        return _delivered(add, results + results[:2], node.outputs)
 
 
 @register

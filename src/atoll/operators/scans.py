@@ -20,6 +20,9 @@ UNROLLED_STEPS = 8  # Up to here, writing each step out compiles about as fast a
 
 # From one row of each sequence and the states, to one row of each result and the new states.
 Step = Callable[[Composer, list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+Repeat = Callable[
+    [Composer, Step, Sequence[Tensor], Sequence[Tensor], bool], tuple[list[Tensor], list[Tensor]]
+]
 Item = TypeVar("Item")
 
 
@@ -38,16 +41,23 @@ class Scan(Nested):
     sequences: int = 1
     states: int = 0
     reverse: bool = False
+    counted: bool = False  # A last input says how many rows to take, at least 1. Later results mean nothing.
 
     def parts(self, inputs: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
         first, second = self.sequences, self.sequences + self.states
-        return list(inputs[:first]), list(inputs[first:second]), list(inputs[second:])
+        return (
+            list(inputs[:first]),
+            list(inputs[first:second]),
+            list(inputs[second : -1 if self.counted else None]),
+        )
 
     def infer(self, node: Node) -> Sequence[Shape | None]:
         body, (sequences, states, shared) = subgraph(node, "body"), self.parts(node.operands)
         require(self.sequences > 0 and len(states) == self.states, "its counts do not fit its inputs")
         lengths = {checks.at_least(sequence, 1).shape[0] for sequence in sequences}
         require(len(lengths) == 1 and 0 not in lengths, "its sequences must have one length, of at least 1")
+        if self.counted:
+            checks.shaped(checks.typed(node.operands[-1], "int32"), ())
         rows = [_row(sequence) for sequence in sequences]
         require(_forms(body.inputs) == _forms([*rows, *states, *shared]), "its step takes other tensors")
         after, results = body.outputs[: self.states], body.outputs[self.states :]
@@ -61,8 +71,9 @@ class Scan(Nested):
 
     def run(self, node: Node, watch: Watch, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         step, (sequences, states, shared) = Evaluator(subgraph(node, "body")), self.parts(inputs)
-        results = [np.empty(tensor.shape, tensor.dtype) for tensor in node.outputs[self.states :]]
-        for time in range(len(sequences[0]))[:: -1 if self.reverse else 1]:
+        results = [np.zeros(tensor.shape, tensor.dtype) for tensor in node.outputs[self.states :]]
+        length = int(inputs[-1].clip(1, len(sequences[0]))) if self.counted else len(sequences[0])
+        for time in range(length)[:: -1 if self.reverse else 1]:
             values = step.run([*(sequence[time, ...] for sequence in sequences), *states, *shared], watch)
             states = values[: self.states]
             for result, row in zip(results, values[self.states :], strict=True):

@@ -120,14 +120,16 @@ class Simplifier:
     def _simplify_step(self, node: Node) -> None:
         """What all steps share may have folded into a constant by now, such as weights that were stacked."""
         operator, body = operators.operator_of(node, Scan), subgraph(node, "body")
-        pairs = zip(operator.parts(body.inputs)[2], operator.parts(node.operands)[2], strict=True)
+        pairs = zip(
+            body.inputs[operator.sequences + operator.states :], operator.parts(node.operands)[2], strict=True
+        )
         known = {parameter: tensor for parameter, tensor in pairs if tensor.data is not None}
         inner = Simplifier(self._budget, self._rewrites)
         nodes = [replace(each, inputs=[t and known.get(t, t) for t in each.inputs]) for each in body.nodes]
         outputs = inner._add_all(nodes, [known.get(tensor, tensor) for tensor in body.outputs])
         kept = [place for place, parameter in enumerate(body.inputs) if parameter not in known]
         step = Graph([body.inputs[place] for place in kept], outputs, live(inner.nodes, outputs), body.name)
-        node.inputs = [node.inputs[place] for place in kept]
+        node.inputs = [*(node.inputs[place] for place in kept), *node.inputs[len(body.inputs) :]]
         node.attributes = {**node.attributes, "body_subgraph": step}
 
     def _merged(self, tensor: Tensor) -> Tensor:

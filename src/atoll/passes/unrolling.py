@@ -24,7 +24,9 @@ def _is_slight(node: Node) -> bool:
     if node.operator != Scan.name or node.input(0).shape[0] < 3 * max(_STEPS_A_TURN):
         return False
     nodes = subgraph(node, "body").nodes
-    if any(tensor.rank >= MAX_RANK for tensor in (*node.operands, *node.outputs)):
+    if operator_of(node, Scan).counted or any(
+        tensor.rank >= MAX_RANK for tensor in (*node.operands, *node.outputs)
+    ):
         return False
     plain = len(nodes) <= _FEW_NODES and not any(each.subgraphs for each in nodes)
     return plain and sum(map(work, nodes)) <= _SMALL_WORK

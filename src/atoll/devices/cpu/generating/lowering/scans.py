@@ -10,9 +10,11 @@ from atoll.devices.cpu.generating.lowering.context import lowers
 from atoll.devices.cpu.generating.lowering.control import fence
 from atoll.devices.cpu.generating.lowering.graphs import lower_into, refusal
 from atoll.devices.cpu.generating.lowering.scatters import scatter
+from atoll.devices.fusion import steps
 from atoll.devices.fusion.language import I32
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.gathers import forwards, gathered
+from atoll.devices.fusion.lowering.terms import apply
 from atoll.devices.fusion.views import View, merged
 from atoll.graph import Node
 from atoll.operators import checks, operator_of
@@ -51,8 +53,12 @@ def repeat(low: Lowering, node: Node) -> None:
 
     # How far along each sequence and result the turn's row lies, and last the turns that are left.
     strides = np.array([view.strides[0] for view in (*sequences, *results)])
-    starts, moves = (strides * (length - 1), -strides) if operator.reverse else (0 * strides, strides)
-    counters = low.temporary(low.constant(np.array([*starts, length], I32)), (len(strides) + 1,), I32)
+    ends, moves = strides * operator.reverse, -strides if operator.reverse else strides
+    count = low.view(node.operands[-1]) if operator.counted else low.constant(np.int32(length))
+    turns = apply(steps.clamp, count.broadcast((len(strides) + 1,)), low=1, high=length)
+    spans = apply(steps.multiply, turns, low.constant(np.array([*ends, 1], I32)))
+    starts = apply(steps.subtract, spans, low.constant(np.array([*ends, 0], I32)))
+    counters = low.temporary(starts, (len(strides) + 1,), I32)
     offsets = [counters.with_axes([], place) for place in range(len(strides))]
 
     # Naming the results here keeps their memory from anything that lives for only a part of a turn.
