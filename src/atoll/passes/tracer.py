@@ -329,12 +329,16 @@ _HANDLERS = {
 }
 
 
-def trace(source: Graph, inputs: list[Tensor], variables: Variables, watch: Watch) -> Graph:
-    """The pure graph that computes the source's outputs from these inputs and from its state."""
+def allowance(source: Graph) -> int:
+    """The bytes that folding may make."""
     nodes = [node for graph in Model.of(source).graphs() for node in graph.nodes]
     constants = {tensor for node in nodes for tensor in node.operands if tensor.data is not None}
-    allowance = FOLDED_BYTES + FOLDED_COPIES * sum(tensor.nbytes for tensor in constants)
-    tracing = Tracing(Budget(allowance, watch.attend), watch, variables)
+    return FOLDED_BYTES + FOLDED_COPIES * sum(tensor.nbytes for tensor in constants)
+
+
+def trace(source: Graph, inputs: list[Tensor], variables: Variables, watch: Watch) -> Graph:
+    """The pure graph that computes the source's outputs from these inputs and from its state."""
+    tracing = Tracing(Budget(allowance(source), watch.attend), watch, variables)
     states: list[State] = []
     tracer = Tracer(tracing, lambda key, like: tracing.variables.first(str(key), like, states))
     results = named_outputs(tracer.simplifier, tracer.call(source, inputs), source.outputs)

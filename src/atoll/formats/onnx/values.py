@@ -254,7 +254,8 @@ class Traced:
 
     @property
     def empty(self) -> bool:
-        return 0 in self.shape
+        """Whatever the sizes that vary are."""
+        return any(isinstance(size, int) and size == 0 for size in self.shape)
 
     def full(self, shape: Sequence[int], number: float) -> Traced:
         """A new tensor of its type."""

@@ -27,7 +27,7 @@ from atoll.passes.bounding.padded import Padded, axes_of
 from atoll.passes.bounding.rules import call
 from atoll.passes.bounding.scope import Scope, Symbols, Untaught
 from atoll.passes.simplifier import Budget
-from atoll.passes.tracer import FOLDED_BYTES, named_outputs
+from atoll.passes.tracer import FOLDED_BYTES, allowance, named_outputs
 from atoll.sizing import Bounds, Formula, Room, Unbounded
 
 
@@ -43,6 +43,7 @@ class Bounder:
         room = self.room
         if room is None or not (room.free or any(tensor.dynamic for tensor in graph.tensors())):
             return graph
+        self._budget.folded_bytes = allowance(graph)  # Recipes have yet to lay out their weights.
         symbols = None
         try:
             return self._bounded(graph, room)

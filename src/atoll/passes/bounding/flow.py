@@ -8,12 +8,13 @@ import numpy as np
 
 from atoll.graph import Graph, Node, Tensor
 from atoll.graph.graph import live
-from atoll.graph.sizes import Size, smaller
-from atoll.operators import require
+from atoll.graph.sizes import Size, product, smaller
+from atoll.operators import Composer, operator_of, require
 from atoll.operators.control import subgraph
+from atoll.operators.scans import Scan
 from atoll.passes.bounding import layout
-from atoll.passes.bounding.padded import Padded
-from atoll.passes.bounding.rules import call, teaches
+from atoll.passes.bounding.padded import Factors, Padded, axes_of
+from atoll.passes.bounding.rules import call, fixed, teaches
 from atoll.passes.bounding.scope import Scope, Untaught
 from atoll.passes.simplifier import blank
 
@@ -56,16 +57,71 @@ def _flow(
 
 @teaches("IF", knows="then_subgraph else_subgraph")
 def branch(scope: Scope, node: Node, condition: Padded, *given: Padded) -> list[Padded]:
-    graphs, results = {}, []
-    for role in ("then", "else"):
-        inner = _Inner(scope, given, scope.values, len(scope.shared.capacities))
-        results.append(inner.plain(node, role))
-        graphs[role] = inner.graph([x.tensor for x in results[-1]], role)
-    if condition.live or [x.axes for x in results[0]] != [x.axes for x in results[1]]:
+    """Where the branches give an axis different sizes, it has room for either, and a symbol says which."""
+    if condition.live:
         raise Untaught
+    if (known := condition.tensor.data) is not None:
+        return call(scope, subgraph(node, "then" if known.item() else "else"), given)
     inputs = [condition.tensor, *(x.tensor for x in given), *scope.values.values()]
+    inners = {
+        role: _Inner(scope, given, scope.values, len(scope.shared.capacities)) for role in ("then", "else")
+    }
+    results = [inner.plain(node, role) for role, inner in inners.items()]
+    symbols: dict[tuple[Size, ...], Size] = {}
+    for position, pair in enumerate(zip(*results, strict=True)):
+        if pair[0].rank != pair[1].rank:
+            raise Untaught
+        axes = list(pair[0].axes)
+        for axis in (axis for axis in range(len(axes)) if axes[axis] != pair[1].axes[axis]):
+            if (sizes := tuple(x.shape[axis] for x in pair)) not in symbols:
+                room, truth = (
+                    max(size.full for size in sizes),
+                    scope.op("RESHAPE", condition, np.zeros(0, np.int32)),
+                )
+                chosen = scope.select(truth, *map(scope.scalar, sizes))
+                symbols[sizes] = symbol = scope.bind(scope.new_symbol(room, room, room), chosen)
+                for inner, size in zip(inners.values(), sizes, strict=True):
+                    inner.scope.values[min(symbol.symbols)] = inner.scope.scalar(size)
+            axes[axis] = (symbols[sizes],)
+        for inner, side in zip(inners.values(), results, strict=True):
+            side[position] = _with_room(inner.scope, side[position], axes)
+    graphs = {
+        role: inner.graph([x.tensor for x in side], role)
+        for (role, inner), side in zip(inners.items(), results, strict=True)
+    }
     outputs = _flow(scope, node, inputs, node.outputs, **graphs)
     return [scope.held(tensor, x.axes) for tensor, x in zip(outputs, results[0], strict=True)]
+
+
+def _with_room(scope: Scope, x: Padded, axes: list[Factors]) -> Padded:
+    if not x.tensor.size and list(x.axes) != axes:
+        shape = [product(factors).full for factors in axes]
+        return scope.move("BROADCAST_TO", Padded.whole(scope.filler(x.tensor, 0)), shape, axes=axes)
+    for axis, factors in enumerate(axes):
+        if factors != x.axes[axis]:
+            x = layout.refitted(scope, layout.compact(scope, x, axis), axis, factors[0])
+    return x
+
+
+@teaches(Scan.name, knows="body_subgraph sequences states reverse")
+def scan(scope: Scope, node: Node, *given: Padded) -> list[Padded]:
+    """A step past the live length leaves the states as they are."""
+    found, body = operator_of(node, Scan), subgraph(node, "body")
+    sequences, states, shared = found.parts(given)
+    fixed(
+        *(size for x in sequences for size in x.shape[1:]),
+        *(size for x in states + shared for size in x.shape),
+    )
+    sequences = [layout.compact(scope, x, 0) for x in layout.alike(scope, [(x, 0) for x in sequences])]
+    [length] = sequences[0].axes[0]
+    truths = scope.op("LESS", scope.counting(length.full), scope.scalar(length), dtype=np.bool_)
+    add, inside, results = Composer(node), Tensor("inside", (), truths.dtype), body.outputs[found.states :]
+    pairs = zip(body.outputs, found.parts(body.inputs)[1], strict=False)
+    kept = [add("SELECT_V2", inside, new, old, out=add.like(old)) for new, old in pairs]
+    step = Graph([inside, *body.inputs], [*kept, *results], [*body.nodes, *add.nodes], body.name)
+    axes = [*(x.axes for x in states), *(axes_of([length, *row.shape]) for row in results)]
+    inputs = [truths, *sequences, *states, *shared]
+    return scope.emit(node, inputs, *axes, body_subgraph=step, sequences=found.sequences + 1)
 
 
 @teaches("WHILE", knows="cond_subgraph body_subgraph")

@@ -45,8 +45,12 @@ def shape_of(x: Traced, *, start: int = 0, end: int | None = None) -> Traced:
 
 @maps("Reshape", sees_quantization=True)
 def reshape(x: Traced, shape: Traced, *, allowzero: bool = False) -> Traced:
-    sizes = shape.integers()
-    return x.reshape([x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(sizes)])
+    sizes, old = shape.integers(), x.shape
+    # Where the input's size is the same, or there is none, it does not matter whether a size is zero.
+    for axis, (size, before) in enumerate(zip(sizes, old, strict=False)):
+        if not allowzero and size != before and size == 0:
+            sizes[axis] = before
+    return x.reshape(sizes)
 
 
 @maps("Flatten", sees_quantization=True)
@@ -114,7 +118,7 @@ def concat(first: Traced, *others: Traced, axis: int = 0) -> Traced:
     if len({piece.tensor.quantization for piece in pieces}) > 1:
         pieces = [piece.labelled(None) for piece in pieces]
     # ONNX Runtime lets an empty piece have any shape.
-    full = [piece for piece in pieces if piece.tensor.dynamic or not piece.empty]
+    full = [piece for piece in pieces if not piece.empty]
     return join(full or pieces, axis)
 
 

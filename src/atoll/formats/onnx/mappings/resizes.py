@@ -34,10 +34,11 @@ class Stretch(NamedTuple):
     given: float | None  # The scale, unless it is just the ratio of the two.
     start: float = 0.0
     end: float = 1.0
+    ratio: float | None = None  # That ratio, where it is known whatever the sizes are.
 
     @property
     def scale(self) -> float:
-        return self.outputs / self.size if self.given is None else self.given
+        return self.given or self.ratio or self.outputs / self.size
 
     def positions(self, x: Traced, placement: Placement) -> Traced:
         """Where each output lies in the input."""
@@ -57,13 +58,13 @@ class Stretch(NamedTuple):
 def _scaled(size: int, scale: float, start: float = 0.0, end: float = 1.0) -> Stretch:
     require(0 < scale < 2**31, f"cannot resize by {scale}")
     if scale.is_integer():
-        return Stretch(size, size * int(scale), None, start, end)
+        return Stretch(size, size * int(scale), None, start, end, scale)
     if (
         not isinstance(size, int)
         and scale * (count := round(1 / scale)) >= 1
         and np.float32(1 / count) == scale
     ):
-        return Stretch(size, size // count, None if size % count == 0 else scale, start, end)
+        return Stretch(size, size // count, scale, start, end)
     outputs = int(np.float32(int(size)) * np.float32(scale))
     exact = outputs and np.float32(outputs / size) == np.float32(scale)
     return Stretch(size, outputs, None if exact else scale, start, end)
@@ -109,7 +110,7 @@ def resize(
         require(scales, "it needs scales or sizes")
         ratios = scales.array().astype(float).ravel().tolist() if scales else []
         found = [_scaled(n, ratio, *end) for n, ratio, end in zip(old, ratios, ends, strict=True)]
-    stretches = {a: s for a, s in zip(along, found, strict=True) if s != Stretch(s.size, s.size, None)}
+    stretches = {a: s for a, s in zip(along, found, strict=True) if s[:5] != (s.size, s.size, None, 0, 1)}
     if not stretches:
         return x
     smooths = antialias and mode != "nearest" and any(each.scale < 1 for each in stretches.values())
