@@ -13,9 +13,9 @@ import atoll
 from atoll.operators import OPERATORS, arithmetic, checks
 from atoll.operators.elementwise import Formula, PlainBinary
 from tests.cpu.harness import NATIVE, RUNNABLE, Trial
-from tests.operators import test_detection, test_mediapipe, test_recurrent
+from tests.operators import test_audio, test_detection, test_mediapipe, test_recurrent, test_stablehlo
 from tests.operators.cases import CASES
-from tests.operators.harness import Fed
+from tests.operators.harness import I64, Case, Fed, fed
 from tests.running import noise, on_reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -247,9 +247,10 @@ def fed_kinds(case):
     return {checks.kind(x.tensor) for x in case.inputs if isinstance(x, Fed)}
 
 
+SAMPLING = Case("MULTINOMIAL", [fed((3, 9)), 5], [I64], {"seed": 1})
 OTHERS = [
     case
-    for case in CASES
+    for case in (*CASES, *test_stablehlo.CASES, *test_audio.CASES[::3], SAMPLING)
     if case.operator not in FORMULAS and fed_kinds(case) & {checks.FLOAT, checks.QUANTIZED, "complex64"}
 ]
 
@@ -312,7 +313,8 @@ def test_composed_operators_on_special_values(name, kind, target):
 def test_every_operator_is_compared():
     # These are fed only indices, sizes or truth values.
     plain = {"BROADCAST_ARGS", "DENSIFY", "EMBEDDING_LOOKUP", "HASHTABLE_LOOKUP", "LSH_PROJECTION", "ONE_HOT"}
-    plain |= {"REDUCE_ALL", "REDUCE_ANY"}
+    plain |= {"REDUCE_ALL", "REDUCE_ANY", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL"}
+    plain.add("STABLEHLO_RNG_BIT_GENERATOR")
     wanted = {
         name
         for name, operator in OPERATORS.items()
@@ -356,8 +358,8 @@ def spoiled(case, random):
 def sums_floats(case):
     """Whether its floats may differ by rounding."""
     module = type(OPERATORS[case.operator]).__module__
-    return module.endswith(("products", "normalizations", "spectra")) or case.operator in (
-        *("SUM", "MEAN", "REDUCE_PROD", "AVERAGE_POOL_2D", "L2_POOL_2D"),
+    return module.endswith(("products", "normalizations", "spectra", "audio")) or case.operator in (
+        *("SUM", "MEAN", "REDUCE_PROD", "AVERAGE_POOL_2D", "L2_POOL_2D", "STABLEHLO_REDUCE_WINDOW"),
     )
 
 
@@ -371,7 +373,11 @@ def test_other_operators_on_special_values(name, target):
         run = trial.net.run if name in ("UNIQUE", "WHERE") else trial.run  # Their sizes come from the data.
         for inputs in spoiled(case, random):
             for got, wanted in zip(run(*inputs), reference.run(*inputs), strict=True):
-                if name == "RFFT2D":  # Each way to take it meets inf - inf in other bins.
+                if name in (
+                    "RFFT2D",
+                    "AudioSpectrogram",
+                ):  # Each way meets inf - inf in other bins.
                     got, wanted = (np.where(np.isfinite(x), x, np.nan) for x in (got, wanted))
-                largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) if name == "RFFT2D" else 1
+                spectral = name in ("RFFT2D", "AudioSpectrogram", "Mfcc")
+                largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) if spectral else 1
                 assert_alike(got, wanted, str(case), 2e-5 * sums_floats(case), 2e-5 * largest)

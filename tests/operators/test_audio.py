@@ -15,18 +15,17 @@ def mfcc(rate, bands=40, lowest=20):
     return custom("Mfcc", fed((2, 3, 257), low=0, high=9), rate, **limits, **counts)
 
 
-@pytest.mark.parametrize(
-    "each",
-    [
-        custom("AudioSpectrogram", fed((1000, 2)), window_size=480, stride=160, magnitude_squared=True),
-        custom("AudioSpectrogram", fed((50, 1)), window_size=8, stride=11, magnitude_squared=False),
-        custom("AudioSpectrogram", fed((5, 1)), window_size=8, stride=1, magnitude_squared=False),
-        mfcc(constant([16000])),
-        mfcc(given([8000], I32), lowest=125),
-        mfcc(given(44100, I32), bands=64),  # Some bands are empty.
-    ],
-    ids=str,
-)
+CASES = [
+    custom("AudioSpectrogram", fed((1000, 2)), window_size=480, stride=160, magnitude_squared=True),
+    custom("AudioSpectrogram", fed((50, 1)), window_size=8, stride=11, magnitude_squared=False),
+    custom("AudioSpectrogram", fed((5, 1)), window_size=8, stride=1, magnitude_squared=False),
+    mfcc(constant([16000])),
+    mfcc(given([8000], I32), lowest=125),
+    mfcc(given(44100, I32), bands=64),  # Some bands are empty.
+]
+
+
+@pytest.mark.parametrize("each", CASES, ids=str)
 @pytest.mark.parametrize("device", ["reference", "cpu"])
 def test_agrees_with_litert(each, device):
     [got], [wanted] = each.run([device]), each.litert()

@@ -153,7 +153,10 @@ def test_a_large_table_is_gathered_before_it_is_dequantized(stored):
     b = atoll.Builder()
     table = b.dequantize(b.constant(np.random.default_rng(0).uniform(-1, 1, (2048, 64)), **stored))
     graph = b.build(b.gather(table, b.input("ids", (3,), "int32")))
-    assert operators_of(specialise(graph)) == ["GATHER", "DEQUANTIZE"]
+    assert operators_of(specialise(graph)) == [
+        "GATHER",
+        "CAST" if stored["dtype"] == "float16" else "DEQUANTIZE",
+    ]
     ids = np.int32([5, 2047, 0])
     assert_same(on_defaults(graph).run(ids), in_litert(graph).run(ids), 1e-6)
 
@@ -232,7 +235,7 @@ def test_each_pass_can_show_its_graph(caplog):
     with caplog.at_level("DEBUG", "atoll"):
         atoll.compile(small(), devices=["reference"], verbosity=3)
     shown = [record.getMessage() for record in caplog.records if record.name == "atoll.compiler"]
-    assert len(shown) == len(passes(None, None, None)) and any("'trace'" in text for text in shown)
+    assert len(shown) == len(passes(None, None, None, None)) and any("'trace'" in text for text in shown)
     assert all(node.operator in shown[0] for node in small().nodes)
 
 
