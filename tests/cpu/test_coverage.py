@@ -18,8 +18,8 @@ from tests.operators.harness import assert_agree, case, fed
 from tests.operators.sweep import FORMS, sweep
 from tests.running import on_reference
 
-# What still has none, by a word in the case's name.
-MISSING = ("WHERE", "UNIQUE", "RANGE")
+# Their sizes come from the data, so they get generated code only once those have capacities.
+SIZED_BY_DATA = ("WHERE", "UNIQUE", "RANGE")
 
 
 def declined(model):
@@ -29,7 +29,7 @@ def declined(model):
 
 
 def test_the_cpu_takes_every_case():
-    wanted = [each for each in CASES if not any(word in f"{each} {each.outputs}" for word in MISSING)]
+    wanted = [each for each in CASES if not any(word in f"{each} {each.outputs}" for word in SIZED_BY_DATA)]
     assert {str(each): reasons for each in wanted if (reasons := declined(each.model()))} == {}
 
 
@@ -43,7 +43,7 @@ def test_the_sweep_has_every_stateless_operator():
 @pytest.mark.parametrize("kind", FORMS)
 def test_the_cpu_alone_equals_the_reference_in_every_operator_and_type(kind):
     for name, each in sweep(
-        4, lambda name: name.endswith(f", {kind}") and not any(w in name for w in MISSING)
+        4, lambda name: name.endswith(f", {kind}") and not any(w in name for w in SIZED_BY_DATA)
     ):
         print(name)
         model = each.model()

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+import atoll
 from tests.cpu.harness import NATIVE, Trial
 from tests.operators.test_recurrent import BATCH, DEPTH, STEPS, bidirectional, lstm
 from tests.passes.varying import open_instances
-from tests.running import assert_same, on_reference
+from tests.running import assert_same, on_defaults, on_reference
 
 LENGTHS = (30, 31, 17, 9, 2, 1, 32)
 
@@ -53,3 +54,16 @@ def test_an_onnx_gru():
             y, h = GRU <hidden_size = 2, direction = "bidirectional"> (x, w, r)
         }}""")
     check(source, lambda length: [(length, 1, 3)], 2e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_a_range_whose_start_and_step_are_data(dtype):
+    b = atoll.Builder()
+    graph = b.build(b.node("RANGE", *(b.input(name, (), dtype) for name in ("start", "limit", "delta"))))
+    net, reference = atoll.compile(graph, devices=["cpu"], cache=False), on_reference(graph)
+    for given in [(-5, 9, 3), (9, -4.5, -1.3), (2, 2, 1), (0, 300, 2)]:
+        inputs = [np.array(value).astype(dtype) for value in given]
+        assert_same(net.run(*inputs), reference.run(*inputs))
+    for given in [(0, 4, 0), (4, 0, 9)]:
+        with pytest.raises(atoll.InputError, match="do not lead from"):
+            on_defaults(graph).run(*(np.array(value, dtype) for value in given))

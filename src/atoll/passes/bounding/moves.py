@@ -326,8 +326,34 @@ def tile(scope: Scope, node: Node, x: Padded, given: Padded) -> Padded:
     return _as_output(scope, x, node.output)
 
 
+def _range_of_data(scope: Scope, *given: Tensor) -> Padded:
+    """Where the start or the step is data and no size, the count is a symbol of its own."""
+    start, limit, delta = (scope.op("RESHAPE", each, [1]) for each in given)
+    kind = np.dtype(np.float32 if start.dtype.kind == "f" else np.int64)
+    back, step = scope.op("SUB", scope.cast(start, kind), scope.cast(limit, kind)), scope.cast(delta, kind)
+    moves = scope.op("NOT_EQUAL", step, 0, dtype=np.bool_)
+    step = scope.select(moves, step, 1)
+    fewer = (
+        scope.op("FLOOR", scope.op("DIV", back, step))
+        if kind.kind == "f"
+        else scope.op("FLOOR_DIV", back, step)
+    )
+    leads = scope.op("LESS_EQUAL", scope.op("MUL", back, scope.op("SIGN", step)), 0, dtype=np.bool_)
+    scope.checks.append(scope.op("RESHAPE", valid := scope.all_of([moves, leads]), np.zeros(0, np.int32)))
+    count = scope.bind(scope.new_symbol(), scope.select(valid, scope.op("NEG", fewer), 0))
+    offsets = scope.op("MUL", scope.cast(scope.counting(count.full), start.dtype), delta)
+    return scope.held(scope.op("ADD", offsets, start), axes_of([count]))
+
+
 @teaches("RANGE")
 def range_(scope: Scope, node: Node, *given: Padded) -> Padded:
+    first, last, stride = tensors = [x.tensor for x in given]
+    sized = (first.data is not None or first in scope.known) and stride.data is not None
+    whole = last.dtype.kind == "i" or last in scope.known or last.data is not None
+    if not (sized and whole) and last.dtype not in (np.float16, np.float64):
+        fits = all(x.tensor.size == 1 and not x.live and x.tensor.dtype == node.output.dtype for x in given)
+        require(fits and not last.quantized, "start, limit and delta must be scalars of one type")
+        return _range_of_data(scope, *tensors)
     [(start, limit, delta)] = _listed(1, *(sizes_in(scope, each) for each in given))
     [step] = fixed(delta)
     require(step != 0 and all(x.tensor.dtype == node.output.dtype for x in given), "the steps do not fit")
