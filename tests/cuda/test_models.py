@@ -8,7 +8,7 @@ import pytest
 import atoll
 from tests import corpus
 from tests.cpu.harness import assert_identical
-from tests.cuda.harness import on_gpu, selectors
+from tests.cuda.harness import on_both, on_gpu, selectors
 from tests.test_conformance import archive, vectors
 
 SMALL = [
@@ -77,3 +77,47 @@ def test_androids_vectors(share, real_gpu):
                 np.testing.assert_allclose(*pair, atol=vector["atol"], rtol=vector["rtol"], err_msg=name)
             else:
                 np.testing.assert_array_equal(got, reference[number], name)
+
+
+def onnx_network(quantized):
+    """Two channels-first convolutions, as an exporter writes them. Quantized, it has pairs around each."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    random, nodes, constants = np.random.default_rng(0), [], []
+
+    def add(operator, *inputs, **attributes):
+        names = [each if isinstance(each, str) else f"c{len(nodes)}_{n}" for n, each in enumerate(inputs)]
+        constants.extend(
+            numpy_helper.from_array(np.asarray(each), name)
+            for each, name in zip(inputs, names, strict=True)
+            if not isinstance(each, str)
+        )
+        nodes.append(helper.make_node(operator, names, [f"t{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def rounded(x):
+        form = np.float32(0.03), np.uint8(120)
+        return add("DequantizeLinear", add("QuantizeLinear", x, *form), *form) if quantized else x
+
+    y = rounded("x")
+    for depth in (3, 16):
+        levels, scale = random.integers(-127, 128, (16, depth, 3, 3), np.int8), np.float32(0.001)
+        weights = add("DequantizeLinear", levels, scale, np.int8(0)) if quantized else levels * scale
+        y = rounded(add("Relu", add("Conv", y, weights, pads=[1, 1, 1, 1])))
+    ports = [
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, (1, depth, 12, 12))]
+        for name, depth in (("x", 3), (y, 16))
+    ]
+    graph = helper.make_graph(nodes, "network", *ports, constants)
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8
+    ).SerializeToString()
+
+
+@on_both
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_network_from_onnx(quantized, gpu):
+    model = onnx_network(quantized)
+    net, reference = on_gpu(model), atoll.compile(model, devices=["reference"], cache=False)
+    inputs = inputs_of(net, 0)
+    assert_identical(net.run(*inputs), reference.run(*inputs), 0 if quantized else 2e-5)
