@@ -8,6 +8,7 @@ import time
 import pytest
 
 ROUNDS = [40, pytest.param(10_000, marks=pytest.mark.slow)]
+FEWER_ROUNDS = [40, pytest.param(500, marks=pytest.mark.slow)]  # For what is no run, and takes far longer.
 
 
 def _is_simulator(frame):

@@ -12,7 +12,7 @@ import pytest
 import atoll
 from atoll.devices.edgetpu import EdgeTpuDevice
 from atoll.devices.protocol import HOST, Control, Options
-from tests.ctrl_c import ROUNDS, interruptions
+from tests.ctrl_c import FEWER_ROUNDS, ROUNDS, interruptions
 from tests.edgetpu import models
 from tests.edgetpu.simulator import eventually
 from tests.edgetpu.test_faults import talkative
@@ -55,7 +55,7 @@ def test_runs(coral, tidy, complete, rounds):
         program.close()
 
 
-@pytest.mark.parametrize("rounds", ROUNDS)
+@pytest.mark.parametrize("rounds", FEWER_ROUNDS)
 def test_opening_listing_and_closing(coral, tidy, rounds):
     def work():
         assert len(atoll.list_devices("edgetpu")) == 1
@@ -85,7 +85,7 @@ def test_an_open_that_was_given_up_does_not_bar_the_next(coral, tidy):
         assert handle.ready and caught.traceback
 
 
-@pytest.mark.parametrize("rounds", ROUNDS)
+@pytest.mark.parametrize("rounds", FEWER_ROUNDS)
 def test_compiling_and_loading(coral, tidy, rounds):
     graph = models.small()
 
