@@ -7,6 +7,7 @@ import numpy as np
 from atoll import operators
 from atoll.graph import Node, Quantization, Tensor
 from atoll.operators import Selection
+from atoll.passes.weights import swaps_axes, transposed
 
 
 def is_paired(node: Node) -> bool:
@@ -16,9 +17,14 @@ def is_paired(node: Node) -> bool:
 def keep_levels(node: Node) -> None:
     """Give the outputs of a node that has just been folded their `levels`, if they have any."""
     operator = operators.lookup(node.operator)
-    if is_paired(node) and node.input(0).quantized and not node.input(0).blocks:
+    if node.operator == "DEQUANTIZE" and (
+        node.input(0).blocks or (is_paired(node) and node.input(0).quantized)
+    ):
         node.output.levels = node.input(0)
     elif isinstance(operator, Selection) and (stored := node.input(operator.source).levels):
+        if stored.blocks:
+            node.output.levels = transposed(stored) if swaps_axes(node) else None
+            return
         found = stored.quantization
         assert found is not None and stored.data is not None
 

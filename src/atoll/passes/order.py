@@ -44,6 +44,7 @@ def passes(model: Model, choices: Choices, watch: Watch, bounder: Bounder) -> li
         ("bound sizes", bounder),
         # These work on a pure graph with settled shapes.
         ("fold quantize pairs", _everywhere(fold_pairs)),
+        ("read folded weights as stored", _everywhere(weights.read_folded_weights)),
         ("cancel transposes", _everywhere(cancel_transposes)),
         ("absorb into products", _everywhere(absorb_into_products)),
         ("flatten concatenations", _everywhere(tidying.flatten_concatenations)),
