@@ -246,6 +246,25 @@ def durations(b, x):
     return b.tanh(b.gather(x, steps))
 
 
+@model(("n", 16), dtype="int32", least=1)
+def scatters(b, x):
+    places = b.node("FLOOR_MOD", x, size_of(b, x, 0))
+    rows = b.node("STRIDED_SLICE", places, [0, 0], [0, 1], [1, 1], begin_mask=1, end_mask=1)
+    return [
+        b.node("SCATTER_INTO", x, rows, b.node("NEG", x)),
+        b.node("SCATTER_INTO", x, places, x, axis=0, combine="ADD"),
+        b.node("GATHER_ELEMENTS", x, places, axis=0),
+        b.node("SCATTER_ND", rows, x, b.node("SHAPE", x)),
+        b.node("BITCAST", x, dtype="int8"),
+        b.node("REDUCE_MAX", x, [0, 1]),
+    ]
+
+
+@model((2, "n"))
+def noise(b, x):
+    return b.add(x, b.node("RANDOM_STANDARD_NORMAL", b.node("SHAPE", x), seed=1, seed2=2))
+
+
 def random_model(seed):
     """A chain of layers on [batch, length, 8], each of which may also take an earlier result."""
     random, b = np.random.default_rng(seed), atoll.Builder()

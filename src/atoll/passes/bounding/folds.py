@@ -25,6 +25,11 @@ _IDENTITIES = {
     **dict.fromkeys(("REDUCE_MAX", "ARG_MAX"), -math.inf),
     **dict.fromkeys(("REDUCE_MIN", "ARG_MIN"), math.inf),
 }
+_WORTH_A_STEP = 16
+
+
+def _may_take_steps(node: Node, x: Padded) -> bool:
+    return not x.tensor.quantized and not node.operator.startswith("ARG") and x.tensor.dtype.itemsize != 2
 
 
 @teaches(*_IDENTITIES, knows="keep_dims output_type")
@@ -42,7 +47,14 @@ def reduction(scope: Scope, node: Node, x: Padded, given: Padded) -> Sequence[Pa
         scope.at_least(count, 1)
     if node.operator == "REDUCE_PROD" and x.tensor.quantized:
         raise Untaught(count)
-    whole, x = x, scope.masked(x, chosen, identity)
+    whole, inner = x, [axis for axis in chosen if axis > max(chosen.intersection(x.live))]
+    if product(x.shape[axis] for axis in inner).full >= _WORTH_A_STEP and _may_take_steps(node, x):
+        # Rows can be folded up to the live size alone, which leaves little to mask.
+        scope.refuse_pairs(x)
+        rows = [(Size(1),) if axis in inner else factors for axis, factors in enumerate(x.axes)]
+        name = "SUM" if node.operator == "MEAN" else node.operator
+        x = scope.move(name, x, inner, axes=rows, keep_dims=True)
+    x = scope.masked(x, chosen, identity)
     if node.operator != "MEAN":
         return scope.emit(node, [x, given], axes)
     if x.tensor.quantized:

@@ -304,6 +304,14 @@ def zeros_like(scope: Scope, node: Node, x: Padded) -> list[Padded]:
     return scope.emit(node, [x], x.axes)
 
 
+@teaches("BITCAST")
+def bitcast(scope: Scope, node: Node, x: Padded) -> list[Padded]:
+    old, new = x.tensor.dtype.itemsize, node.output.dtype.itemsize
+    if old < new:
+        fixed(*x.shape[-1:])
+    return scope.emit(node, [x], x.axes[:-1] if old < new else [*x.axes, *axes_of([old // new] * (old > new))])
+
+
 @teaches("BROADCAST_ARGS")
 def broadcast_args(scope: Scope, node: Node, *given: Padded) -> Padded:
     shapes = [sizes_in(scope, each) for each in given]

@@ -11,6 +11,7 @@ from atoll.graph.sizes import Size
 from atoll.operators import operator_of, require
 from atoll.operators.checks import axis_of
 from atoll.operators.gathers import Gather, GatherElements, OneHot
+from atoll.operators.scatters import ScatterInto
 from atoll.passes.bounding import layout
 from atoll.passes.bounding.arithmetic import sizes_in
 from atoll.passes.bounding.padded import Padded, axes_of
@@ -22,14 +23,17 @@ _MOST_COMPARED = 2048  # UNIQUE compares every value with every other.
 
 
 def _checked(scope: Scope, indices: Padded, sizes: list[Size]) -> Padded:
-    """An index past its axis's live size stays an error, and the padding gives none."""
-    tensor = indices.tensor
-    if any(size.symbols for size in sizes):
-        tensor = tensor if tensor.dtype == np.int64 else scope.cast(tensor, np.int32)
-        limits = scope.op("PACK", *map(scope.scalar, sizes)) if len(sizes) > 1 else scope.scalar(sizes[0])
-        inside = scope.op("LESS", tensor, scope.cast(limits, tensor.dtype), dtype=np.bool_)
-        tensor = scope.select(inside, tensor, -1)
-    return scope.masked(indices._replace(tensor=tensor))
+    """Indices whose padding gives no error."""
+    return scope.masked(_limited(scope, indices, sizes) if any(size.symbols for size in sizes) else indices)
+
+
+def _limited(scope: Scope, indices: Padded, sizes: list[Size]) -> Padded:
+    """An index past its axis's live size stays an error, though there is room for it."""
+    require(indices.tensor.dtype.kind in "iu", "the indices must be integers")
+    tensor = scope.cast(indices.tensor, np.int32 if indices.tensor.dtype == np.int32 else np.int64)
+    limits = scope.op("PACK", *map(scope.scalar, sizes)) if len(sizes) > 1 else scope.scalar(sizes[0])
+    inside = scope.op("LESS", tensor, scope.cast(limits, tensor.dtype), dtype=np.bool_)
+    return indices._replace(tensor=scope.select(inside, tensor, -1))
 
 
 @teaches("GATHER", knows="axis batch_dims")
@@ -92,6 +96,31 @@ def scatter_nd(scope: Scope, node: Node, indices: Padded, updates: Padded, given
         indices, updates = layout.alike(scope, [(indices, axis), (updates, axis)])
     inputs = [_checked(scope, indices, sizes[:depth]), scope.masked(updates), [size.full for size in sizes]]
     return scope.emit(node, inputs, axes_of(sizes))
+
+
+@teaches("SCATTER_INTO", knows="axis combine")
+def scatter_into(scope: Scope, node: Node, x: Padded, indices: Padded, updates: Padded) -> Padded:
+    """The padding writes to one more place, which is then cut off."""
+    given, x = operator_of(node, ScatterInto).axis, layout.compact(scope, x, *range(x.rank))
+    require(x.rank and indices.rank, "the indices do not fit")
+    indices = layout.compact(scope, indices, *range(indices.rank))
+    axis, lead = axis_of(given or 0, x.rank), indices.rank - (given is None)
+    [depth] = fixed(indices.shape[-1]) if given is None else [1]
+    rest = x.rank - depth if given is None else 0
+    require(depth > 0 and rest >= 0 and updates.rank == lead + rest, "the updates do not fit")
+    for each in range(lead):
+        indices, updates = layout.alike(scope, [(indices, each), (updates, each)])
+        if given is not None and each != axis and each < x.rank:
+            scope.at_least(x.shape[each], indices.shape[each])
+    for each in range(rest):
+        x, updates = layout.alike(scope, [(x, depth + each), (updates, lead + each)])
+    spare, size = x.tensor.shape[axis], x.shape[axis]
+    places = _limited(scope, indices, x.shape[axis : axis + depth])
+    away = np.array([spare, *[0] * (depth - 1)], places.tensor.dtype)
+    places = scope.masked(places, fill=scope.constant(away if depth > 1 else away[0]))
+    wider = layout.refitted(scope, x, axis, Size(spare + 1))
+    [result] = scope.emit(node, [wider, places, updates], wider.axes)
+    return layout.refitted(scope, result, axis, size)
 
 
 @teaches("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
