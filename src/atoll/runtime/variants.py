@@ -27,6 +27,7 @@ Make = Callable[[Request], Instance]
 
 _LOOK_SECONDS = 0.005
 _LOOP_GROWTH = 4  # A loop that runs out of room cannot say how much it needs.
+_HEADROOM = 1 << 16  # The most that is added to a size from the data, for the runs to come.
 
 
 class _Background:
@@ -204,7 +205,7 @@ class Variants:
     def _grown(self, misfit: Misfit, old: Instance, load: Load, request: Request) -> Instance:
         room = _room_of(old)
         generous = [
-            rounded(_LOOP_GROWTH * room[number] if size == room[number] + 1 else max(size, 2 * room[number]))
+            rounded(_LOOP_GROWTH * room[number] if size == room[number] + 1 else max(size + min(size, _HEADROOM), 2 * room[number]))
             for number, size in misfit.short.items()
         ]
         base = self._options if old.shapes == self._first.shapes else self._exactly(old.shapes)
