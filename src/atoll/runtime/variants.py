@@ -205,7 +205,11 @@ class Variants:
     def _grown(self, misfit: Misfit, old: Instance, load: Load, request: Request) -> Instance:
         room = _room_of(old)
         generous = [
-            rounded(_LOOP_GROWTH * room[number] if size == room[number] + 1 else max(size + min(size, _HEADROOM), 2 * room[number]))
+            rounded(
+                _LOOP_GROWTH * room[number]
+                if size == room[number] + 1
+                else max(size + min(size, _HEADROOM), 2 * room[number])
+            )
             for number, size in misfit.short.items()
         ]
         base = self._options if old.shapes == self._first.shapes else self._exactly(old.shapes)

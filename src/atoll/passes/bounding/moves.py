@@ -309,7 +309,9 @@ def bitcast(scope: Scope, node: Node, x: Padded) -> list[Padded]:
     old, new = x.tensor.dtype.itemsize, node.output.dtype.itemsize
     if old < new:
         fixed(*x.shape[-1:])
-    return scope.emit(node, [x], x.axes[:-1] if old < new else [*x.axes, *axes_of([old // new] * (old > new))])
+    return scope.emit(
+        node, [x], x.axes[:-1] if old < new else [*x.axes, *axes_of([old // new] * (old > new))]
+    )
 
 
 @teaches("BROADCAST_ARGS")

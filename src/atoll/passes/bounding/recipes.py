@@ -65,7 +65,7 @@ class StandIn:
     def refuse(self, *_: object) -> NoReturn:
         raise Untaught(self.size)
 
-    __index__ = __int__ = __float__ = __truediv__ = __rtruediv__ = __pow__ = __rpow__ = refuse
+    __index__ = __int__ = __float__ = __truediv__ = __rtruediv__ = __pow__ = __rpow__ = bit_length = refuse
 
     def __divmod__(self, other: object) -> tuple[int, int]:
         return self // other, self % other

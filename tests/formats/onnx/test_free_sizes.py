@@ -1,0 +1,37 @@
+"""One program for an ONNX model whose sizes vary."""
+
+import numpy as np
+
+from tests.formats.onnx.support import assert_as_peer, floats, parsed
+from tests.passes.varying import open_instances
+
+
+def test_attention_over_a_convolution_serves_every_batch_and_length():
+    model = parsed(
+        """attention (float[batch, 4, length] x) => (float[batch, 4] y) {
+            filtered = Conv <pads = [1, 1]> (x, w)
+            heads = Reshape (filtered, split)
+            turned = Transpose <perm = [0, 1, 3, 2]> (heads)
+            scores = MatMul (turned, heads)
+            shares = Softmax (scores)
+            mixed = MatMul (heads, shares)
+            shape = Shape (x)
+            joined = Reshape (mixed, shape)
+            y = ReduceMean <keepdims = 0> (joined, last)
+        }""",
+        w=floats(4, 4, 3) / 4,
+        split=np.int64([0, 2, 2, -1]),
+        last=np.int64([-1]),
+    )
+    feeds = [{"x": floats(batch, 4, length)} for batch, length in [(1, 1), (3, 17), (8, 64), (2, 5), (1, 2)]]
+    net = assert_as_peer(model, *feeds, cache=False)
+    assert [bool(instance.plan.open) for _, instance in net._variants()._kept] == [True]
+    assert open_instances(net)[0].shapes == ((8, 4, 64),)
+
+
+def test_a_recipe_that_needs_a_size_as_a_number_gets_a_program_for_each():
+    model = parsed(
+        "repeat (float[n] x) => (float[m] y) { y = Resize (x, , scales) }", scales=np.float32([1.5])
+    )
+    net = assert_as_peer(model, *({"x": floats(size)} for size in (1, 4, 7)), cache=False)
+    assert not open_instances(net)
