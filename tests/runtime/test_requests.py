@@ -185,6 +185,16 @@ def test_a_timeout_can_count_from_the_end_of_the_wait():
     assert isinstance(future.exception(PATIENCE), DeadlineError)
 
 
+@pytest.mark.parametrize("block", [True, False])
+def test_a_future_that_nobody_holds_keeps_no_place_in_the_queue(block):
+    net, held = fake_net(Doubler(), max_queued=2), Future()
+    kept, forsaken = net.submit(number(1), after=held), net.submit(number(2), after=Future())
+    assert net.submit(number(3), block=block, timeout=10).result()[0] == 6
+    assert forsaken.cancelled()
+    held.set_result(None)
+    assert kept.result(10)[0] == 2
+
+
 def test_failure_and_cancellation_pass_down_a_long_chain():
     program = Doubler()
     net = fake_net(program, max_queued=5000)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
 from time import monotonic, monotonic_ns, sleep
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 from atoll.devices.protocol import NEVER
 from atoll.errors import DeviceError, InputError
@@ -47,17 +47,20 @@ class Queue:
         self._running: dict[Ticket, int] = {}  # With the thread of each, once it has one.
         self._latest: dict[Hashable, Ticket] = {}
         self._timed: set[Ticket] = set()  # Those that wait with an alarm set.
+        self._gated: set[Ticket] = set()  # Those that wait for a future that is not a request.
 
     def add(self, ticket: Ticket, after: Sequence[Future], replace: Hashable, block: bool) -> Ticket:
         request = ticket.request
         ticket.key = None if replace is False else replace
         hash(ticket.key)
-        ticket.awaited = set(map(id, after))
+        ticket.awaited = {id(future): ref(future) for future in after}
         ticket.parents = [future for future in after if isinstance(future, Ticket)]
         for future in after:
             future.add_done_callback(partial(_ended, ticket))
         try:
             while not self._offer(ticket):
+                if self._gated and WORKERS.finish(self._drop_forsaken):
+                    continue
                 if not block:
                     busy = f"the net is busy, with {self._bound} requests waiting"
                     raise DeviceError(f"{busy}; wait for one, or raise max_queued")
@@ -111,6 +114,8 @@ class Queue:
         ticket.place = (0 if self._in_order else ticket.request.level, number)
         ticket.withdraw, ticket.release = self._withdraw, self._release
         self._waiting.add(ticket)
+        if len(ticket.awaited) > sum(id(parent) in ticket.awaited for parent in ticket.parents):
+            self._gated.add(ticket)
         if self._in_order or not ticket.awaited:
             self._push(ticket)
 
@@ -129,6 +134,7 @@ class Queue:
 
     def _remove(self, ticket: Ticket) -> None:
         self._waiting.discard(ticket)
+        self._gated.discard(ticket)
         if ticket in self._timed:
             self._timed.remove(ticket)
             ALARMS.clear(ticket)
@@ -152,6 +158,18 @@ class Queue:
                 return
             self._remove(ticket)
         ticket.abandon(ticket.request.missed())
+
+    def _drop_forsaken(self) -> bool:
+        """A future that nobody holds can never end, so what waits for it would keep its place for ever."""
+        with self._lock:
+            lost = [
+                each for each in self._gated if any(left() is None for left in each.awaited.copy().values())
+            ]
+            for ticket in lost:
+                self._remove(ticket)
+        for ticket in lost:
+            ticket.abandon(CancelledError())
+        return bool(lost)
 
     def _release(self, ticket: Ticket) -> None:
         """The futures that it waited for have ended."""
@@ -234,7 +252,7 @@ def _ended(ticket: Ticket, future: Future) -> None:
         if (failure := CancelledError() if future.cancelled() else future.exception()) is not None:
             ticket.refusal = failure
             ticket.awaited.clear()
-        ticket.awaited.discard(id(future))
+        ticket.awaited.pop(id(future), None)
         if not ticket.awaited and (release := ticket.release):
             release(ticket)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
 from time import monotonic_ns, sleep
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class Ticket(Future[Results]):
         self.release: Callable[[Ticket], None] | None = None  # Tells its queue that it awaits nothing more.
         self.place = (0, 0)  # Its priority and its number.
         self.key: Hashable = None
-        self.awaited: set[int] = set()  # The `id` of each future that has yet to end before it starts.
+        self.awaited: dict[int, ref[Future]] = {}  # By `id`, the futures that must end before it starts.
         self.parents: list[Ticket] = []  # Those of them that are tickets.
         self.allowance = NEVER  # Nanoseconds that it may take once they have.
         self.refusal: BaseException | None = None  # Why it is not to run after all.
