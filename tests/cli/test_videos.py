@@ -155,7 +155,8 @@ def test_a_camera_drops_stale_frames_and_is_reconnected(camera, monkeypatch):
     assert "connecting again" in said[0] and "connected again" in said[1] and "secret" not in str(said)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_stopping_a_camera_keeps_its_results(camera, ending, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "*")

@@ -35,7 +35,8 @@ def arguments(layout, seed):
 @pytest.mark.parametrize(
     ("layout", "target"),
     [
-        *((ImageLayout(5, 19, 3), target) for target in targets_here()),
+        (ImageLayout(5, 19, 3), None),
+        *(pytest.param(ImageLayout(5, 19, 3), target, marks=pytest.mark.slow) for target in targets_here()),
         (ImageLayout(3, 3, 1), None),
         pytest.param(ImageLayout(2, 8, 4), None, marks=pytest.mark.slow),
         pytest.param(ImageLayout(400, 333, 3, planar=True), None, marks=pytest.mark.slow),

@@ -16,6 +16,7 @@ import pytest
 import zmq
 
 import atoll
+from atoll.cli.options import DEMO
 from atoll.devices.service import connection, endpoints, messages, remote
 from atoll.service import nets
 from atoll.service.listener import Listener
@@ -301,3 +302,9 @@ def test_endpoints(tmp_path, monkeypatch):
     (tmp_path / "atoll").chmod(0o777)
     with pytest.raises(atoll.DeviceError, match="others can write"):
         endpoints.resolve(None)
+
+
+def test_a_task_runs_its_model_in_the_service(service):
+    with atoll.tasks.Classifier(DEMO / "model.tflite", devices=service.devices) as classifier:
+        assert [step.device for step in classifier.net.plan] != ["cpu"]
+        assert classifier.submit(DEMO / "sample.png").result()[0].index == 2
