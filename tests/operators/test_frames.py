@@ -8,7 +8,7 @@ from atoll.graph.sampling import MAX_TAPS, Column, Row, Setting
 from atoll.system.processor import targets_here
 from atoll.tasks.pixels import ImageLayout
 from atoll.tasks.preparing import from_frame
-from atoll.tasks.stored import Stored
+from atoll.tasks.stored import PortKind
 
 LENGTH = 500
 
@@ -16,7 +16,7 @@ LENGTH = 500
 def nets(layout, target=None):
     height, width, channels, planar = layout
     shape = (1, channels, height, width) if planar else (1, height, width, channels)
-    graph = from_frame(Stored(shape, "uint8"), layout, None)
+    graph = from_frame(PortKind(shape, "uint8"), layout, None)
     return atoll.compile(graph, devices=["cpu"], target=target), atoll.compile(graph, devices=["reference"])
 
 

@@ -17,7 +17,7 @@ from atoll.tasks.grids import Size
 from atoll.tasks.heads import MOST_ROWS, Head, HeadHints, recognise, ssd_places
 from atoll.tasks.model import TaskModel
 from atoll.tasks.settings import check_share
-from atoll.tasks.stored import Stored
+from atoll.tasks.stored import PortKind
 
 if TYPE_CHECKING:
     from atoll.graph import Graph
@@ -46,7 +46,7 @@ def box_limits(threshold: float, overlap: float = OVERLAP, across_classes: bool 
 class BoxDecoder:
     """Runs the nodes of `decoding` for one head."""
 
-    def __init__(self, head: Head, kinds: Sequence[Stored], limit: int, make_net: MakeNet) -> None:
+    def __init__(self, head: Head, kinds: Sequence[PortKind], limit: int, make_net: MakeNet) -> None:
         """`kinds` are those of the outputs at the head's places."""
 
         def build() -> Graph:
@@ -59,7 +59,7 @@ class BoxDecoder:
     @classmethod
     def of(cls, model: TaskModel, head: Head, limit: int) -> BoxDecoder:
         ports = [model.net.outputs[place] for place in head.places]
-        kinds = [Stored.of(port, head.shapes[n] if head.shapes else None) for n, port in enumerate(ports)]
+        kinds = [PortKind.of(port, head.shapes[n] if head.shapes else None) for n, port in enumerate(ports)]
         return cls(head, kinds, limit, model.helper)
 
     def rows(self, outputs: Sequence[np.ndarray], limits: np.ndarray) -> list[np.ndarray]:
@@ -124,13 +124,13 @@ def _decoded(head: Head, outputs: Sequence[np.ndarray], limits: np.ndarray, limi
     real = [np.asarray(output, np.float32) for output in outputs]
     if limit <= 0 or not all(real[place].size for place in head.places):
         return Detections(np.empty(0, np.int64), np.empty(0, np.float32), np.empty((0, 4), np.float32))
-    return _decoder(head, tuple(Stored(real[place].shape) for place in head.places), limit).detections(
+    return _decoder(head, tuple(PortKind(real[place].shape) for place in head.places), limit).detections(
         real, limits
     )
 
 
 @lru_cache(maxsize=8)
-def _decoder(head: Head, kinds: tuple[Stored, ...], limit: int) -> BoxDecoder:
+def _decoder(head: Head, kinds: tuple[PortKind, ...], limit: int) -> BoxDecoder:
     devices = HOST if find_spec("llvmlite") else ("reference",)  # The small wheel generates no code.
     return BoxDecoder(head, kinds, limit, lambda _, build: compile(build(), devices=devices, threads=1))
 

@@ -15,7 +15,7 @@ from atoll.graph import Graph, Tensor
 from atoll.tasks.grids import cell_centres, ssd_anchors
 from atoll.tasks.heads import BINS, Head
 from atoll.tasks.nodes import Sketch
-from atoll.tasks.stored import Stored
+from atoll.tasks.stored import PortKind
 
 _SSD_SCALES = np.array([[10], [10], [5], [5]])  # Of TensorFlow's box coder.
 
@@ -27,7 +27,7 @@ class _Candidates(NamedTuple):
     rest: Tensor | None = None  # Keypoints or mask weights, as they are stored.
 
 
-def findings_graph(head: Head, kinds: Sequence[Stored], limit: int) -> Graph:
+def findings_graph(head: Head, kinds: Sequence[PortKind], limit: int) -> Graph:
     """Takes the outputs at `head.places`, and the `limits`: a score to pass, an overlap that is too much, and
     1 if only boxes of one class compete.
 

@@ -14,7 +14,7 @@ from atoll.tasks.heads import Head
 from atoll.tasks.model import TaskModel
 from atoll.tasks.pixels import ImageLayout, Preparation, Scaling
 from atoll.tasks.settings import TaskSettings
-from atoll.tasks.stored import Stored
+from atoll.tasks.stored import PortKind
 
 if TYPE_CHECKING:
     from atoll.graph import Graph
@@ -35,7 +35,7 @@ def scaler(
     pixels.check_scaling(port, layout, scaling)
     if scaling is None and port.dtype == np.uint8:
         return np.asarray
-    key = Stored.of(port), layout, scaling
+    key = PortKind.of(port), layout, scaling
 
     def build() -> Graph:
         from atoll.tasks.preparing import from_pixels
@@ -65,7 +65,7 @@ class ImageInput:
         # Detectors are trained on plain bilinear samples, and most other models on smoothed ones.
         smooth = head is None if settings.smooth is None else bool(settings.smooth)
         self.sampling = geometry.Sampling(layout.size, colours, fit, smooth)
-        key = Stored.of(port), layout, told.scaling
+        key = PortKind.of(port), layout, told.scaling
 
         def build() -> Graph:
             from atoll.tasks.preparing import from_frame

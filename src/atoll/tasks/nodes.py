@@ -9,11 +9,11 @@ import numpy as np
 from atoll.builder import Builder
 from atoll.builder.core import Operand
 from atoll.graph import Tensor
-from atoll.tasks.stored import Stored
+from atoll.tasks.stored import PortKind
 
 
 class Sketch(Builder):
-    def stored(self, kind: Stored) -> Tensor:
+    def stored(self, kind: PortKind) -> Tensor:
         """An input that takes a model's output as the model gives it."""
         name = f"output_{len(self._inputs)}"
         return self.input(name, kind.shape, kind.dtype, scale=kind.scale, zero_point=kind.zero_point)

@@ -9,10 +9,10 @@ from atoll.graph.sampling import MAX_TAPS, Column, Row, Setting
 from atoll.tasks.frames import MAX_FRAME_BYTES
 from atoll.tasks.nodes import Sketch
 from atoll.tasks.pixels import ImageLayout, Scaling
-from atoll.tasks.stored import Stored
+from atoll.tasks.stored import PortKind
 
 
-def from_frame(wanted: Stored, layout: ImageLayout, scaling: Scaling | None) -> Graph:
+def from_frame(wanted: PortKind, layout: ImageLayout, scaling: Scaling | None) -> Graph:
     """Takes three planes of any length, and the tables of `geometry`."""
     b = Sketch("frame")
     planes = [b.input(f"plane_{number}", (1,), "uint8") for number in range(3)]
@@ -27,13 +27,13 @@ def from_frame(wanted: Stored, layout: ImageLayout, scaling: Scaling | None) -> 
     return graph
 
 
-def from_pixels(wanted: Stored, layout: ImageLayout, scaling: Scaling | None) -> Graph:
+def from_pixels(wanted: PortKind, layout: ImageLayout, scaling: Scaling | None) -> Graph:
     """Takes pixels that already have the input's shape."""
     b = Sketch("pixels")
     return b.build(_scaled(b, b.input("pixels", wanted.shape, "uint8"), wanted, layout, scaling))
 
 
-def _scaled(b: Sketch, x: Tensor, wanted: Stored, layout: ImageLayout, scaling: Scaling | None) -> Tensor:
+def _scaled(b: Sketch, x: Tensor, wanted: PortKind, layout: ImageLayout, scaling: Scaling | None) -> Tensor:
     if scaling is None:
         x = b.subtract(b.cast(x, "int32"), 128) if wanted.dtype == "int8" else x
     else:

@@ -17,7 +17,7 @@ from atoll.tasks.model import TaskModel
 from atoll.tasks.names import Labels, fit
 from atoll.tasks.pixels import ImageLayout
 from atoll.tasks.settings import TaskSettings, check_share
-from atoll.tasks.stored import Stored
+from atoll.tasks.stored import PortKind
 
 if TYPE_CHECKING:
     from atoll.graph import Graph
@@ -64,7 +64,7 @@ class ClassReader(OutputReader[Classification]):
         self._threshold = None if settings.threshold is None else float(np.float32(settings.threshold))
         self._drops_zeros = settings.threshold is None and settings.top is None
         self.labels = labels.fitted(self._classes, settings.label_offset, model.notify)
-        key = Stored.of(port, (self._classes,)), settings.activation, min(settings.top or 5, self._classes)
+        key = PortKind.of(port, (self._classes,)), settings.activation, min(settings.top or 5, self._classes)
 
         def build() -> Graph:
             from atoll.tasks.scoring import best_classes
@@ -184,7 +184,7 @@ class SegmentReader(OutputReader[Segment]):
             classes = model.outline["choices"][place] if chosen else channels
             self.labels = labels.fitted(classes or None, settings.label_offset, model.notify)
         key = (
-            Stored.of(port),
+            PortKind.of(port),
             channels,
             planar,
             0.5 if settings.threshold is None else float(settings.threshold),

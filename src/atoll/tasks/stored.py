@@ -8,12 +8,12 @@ if TYPE_CHECKING:
     from atoll.compiler.ports import Port
 
 
-class Stored(NamedTuple):
+class PortKind(NamedTuple):
     shape: tuple[int, ...]
     dtype: str = "float32"
     scale: float | None = None
     zero_point: int | None = None
 
     @classmethod
-    def of(cls, port: Port, shape: tuple[int, ...] | None = None) -> Stored:
+    def of(cls, port: Port, shape: tuple[int, ...] | None = None) -> PortKind:
         return cls(port.shape if shape is None else shape, port.dtype.name, port.scale, port.zero_point)

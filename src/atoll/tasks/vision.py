@@ -20,7 +20,7 @@ from atoll.tasks.names import Labels
 from atoll.tasks.pixels import layout_of
 from atoll.tasks.readers import ObjectReader, OutputReader, PersonReader
 from atoll.tasks.settings import AnyLabels, TaskSettings
-from atoll.tasks.stored import Stored
+from atoll.tasks.stored import PortKind
 from atoll.tasks.task import Answer, Pending, Task
 
 if TYPE_CHECKING:
@@ -170,7 +170,7 @@ class Embedder(FrameTask[np.ndarray]):
         rows = [place for place, port in enumerate(ports) if is_row(port.shape) and not port.dynamic]
         if layout is None or len(rows) != 1:
             raise self._misfit("takes an image and gives one vector, which outputs= can choose")
-        self._place, kind = rows[0], Stored.of(ports[rows[0]])
+        self._place, kind = rows[0], PortKind.of(ports[rows[0]])
         self._input = ImageInput(model, layout, None, settings)
 
         def build() -> Graph:
