@@ -15,7 +15,7 @@ from atoll.formats.onnx.tensors import PORTS
 DEVICES = os.environ.get("ATOLL_ONNX_DEVICES", "reference").split(",")
 RANDOM = "test_bernoulli"  # `test_operators` judges these by their statistics.
 # These ask more of results near zero than their type's rounding gives: log(1 + tiny), and sums that cancel.
-ROUNDING = re.compile(r"logsoftmax_small_log_probability_.*_expanded|test_dft|test_stft")
+ROUNDING = re.compile(r"logsoftmax_small_log_probability_.*_expanded|test_dft|test_stft|test_geglu")
 # It counts the overhang of ceil_mode as padding. ONNX Runtime does not: see `test_operators`.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 

@@ -9,12 +9,11 @@ import numpy as np
 from atoll.graph import Graph, Node, Tensor
 from atoll.graph.graph import live
 from atoll.graph.sizes import Size, product, smaller
-from atoll.operators import Composer, operator_of, require
+from atoll.operators import require
 from atoll.operators.control import subgraph
-from atoll.operators.scans import Scan
 from atoll.passes.bounding import layout
-from atoll.passes.bounding.padded import Factors, Padded, axes_of
-from atoll.passes.bounding.rules import call, fixed, teaches
+from atoll.passes.bounding.padded import Factors, Padded
+from atoll.passes.bounding.rules import call, teaches
 from atoll.passes.bounding.scope import Scope, Untaught
 from atoll.passes.simplifier import blank
 
@@ -101,27 +100,6 @@ def _with_room(scope: Scope, x: Padded, axes: list[Factors]) -> Padded:
         if factors != x.axes[axis]:
             x = layout.refitted(scope, layout.compact(scope, x, axis), axis, factors[0])
     return x
-
-
-@teaches(Scan.name, knows="body_subgraph sequences states reverse")
-def scan(scope: Scope, node: Node, *given: Padded) -> list[Padded]:
-    """A step past the live length leaves the states as they are."""
-    found, body = operator_of(node, Scan), subgraph(node, "body")
-    sequences, states, shared = found.parts(given)
-    fixed(
-        *(size for x in sequences for size in x.shape[1:]),
-        *(size for x in states + shared for size in x.shape),
-    )
-    sequences = [layout.compact(scope, x, 0) for x in layout.alike(scope, [(x, 0) for x in sequences])]
-    [length] = sequences[0].axes[0]
-    truths = scope.op("LESS", scope.counting(length.full), scope.scalar(length), dtype=np.bool_)
-    add, inside, results = Composer(node), Tensor("inside", (), truths.dtype), body.outputs[found.states :]
-    pairs = zip(body.outputs, found.parts(body.inputs)[1], strict=False)
-    kept = [add("SELECT_V2", inside, new, old, out=add.like(old)) for new, old in pairs]
-    step = Graph([inside, *body.inputs], [*kept, *results], [*body.nodes, *add.nodes], body.name)
-    axes = [*(x.axes for x in states), *(axes_of([length, *row.shape]) for row in results)]
-    inputs = [truths, *sequences, *states, *shared]
-    return scope.emit(node, inputs, *axes, body_subgraph=step, sequences=found.sequences + 1)
 
 
 @teaches("WHILE", knows="cond_subgraph body_subgraph")

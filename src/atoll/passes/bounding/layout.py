@@ -125,6 +125,8 @@ def reshaped(scope: Scope, x: Padded, shape: Sequence[Size | int]) -> Padded:
         sizes[sizes.index(Size(-1))] = total // others
     if x.live and not product(sizes).symbols:  # It would be right for one size alone.
         raise Untaught(total)
+    if not x.tensor.size and product(sizes).symbols:  # There is nothing to fill the room from.
+        raise Untaught(*sizes)
     scope.equal(total, product(sizes))
     for size in sizes:
         scope.at_least(size)
