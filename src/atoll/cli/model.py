@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -12,6 +11,7 @@ from atoll.errors import InputError, ModelError
 from atoll.formats.tflite.metadata import Metadata, read
 from atoll.graph import Model
 from atoll.store.source import Source
+from atoll.system.once import once
 from atoll.tasks.description import ModelDescription
 from atoll.tasks.model import TaskModel
 
@@ -44,11 +44,11 @@ class OpenedModel:
         self.net = self.task.net
         self.seconds = perf_counter() - started
 
-    @cached_property
+    @once
     def graph(self) -> Model:
         return read_graph(self.path)
 
-    @cached_property
+    @once
     def description(self) -> ModelDescription:
         return ModelDescription(self.graph, self.net.inputs, self.net.outputs, self._signature)
 

@@ -8,8 +8,10 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import cached_property, reduce
+from functools import reduce
 from typing import NamedTuple, TypeVar
+
+from atoll.system.once import once
 
 Result = TypeVar("Result")
 
@@ -40,18 +42,18 @@ class Size:
     def symbol(cls, number: int, least: int, capacity: int) -> Size:
         return cls([((Atom(f"n{number}", least, capacity, capacity, number),), 1)])
 
-    @cached_property
+    @once
     def symbols(self) -> frozenset[int]:
         atoms = [atom for term, _ in self.terms for atom in term]
         own = (atom.operation for atom in atoms if isinstance(atom.operation, int))
         return frozenset(own).union(*(size.symbols for atom in atoms for size in atom.arguments))
 
-    @cached_property
+    @once
     def full(self) -> int:
         """Its value when every symbol is at its capacity."""
         return sum(factor * math.prod(atom.full for atom in term) for term, factor in self.terms)
 
-    @cached_property
+    @once
     def bounds(self) -> tuple[int, int]:
         """No value lies outside these."""
         low = high = 0

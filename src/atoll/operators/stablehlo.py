@@ -76,26 +76,10 @@ for _name, _twins in {
     "MULTIPLY": ("MUL", "LOGICAL_AND"),
     "MAXIMUM": ("MAXIMUM", "LOGICAL_OR"),
     "MINIMUM": ("MINIMUM", "LOGICAL_AND"),
+    "AND": ("BITWISE_AND", "LOGICAL_AND"),
+    "OR": ("BITWISE_OR", "LOGICAL_OR"),
 }.items():
     register(type(_name, (Twin,), {"name": f"STABLEHLO_{_name}", "twins": _twins, "__module__": __name__}))
-
-
-@register
-class StablehloAnd(Binary):
-    name = "STABLEHLO_AND"
-    kinds = (INTEGER, BOOL)
-
-    def formula(self, m: Math, *values: Numbers) -> Numbers:
-        return values[0] & values[1]
-
-
-@register
-class StablehloOr(Binary):
-    name = "STABLEHLO_OR"
-    kinds = (INTEGER, BOOL)
-
-    def formula(self, m: Math, *values: Numbers) -> Numbers:
-        return values[0] | values[1]
 
 
 @register

@@ -12,7 +12,7 @@ from atoll.graph import Node, Shape, Tensor
 from atoll.graph.graph import live
 from atoll.operators import Composer
 from atoll.operators.selections import Relabel
-from atoll.passes.frames import Frame, Order, induced
+from atoll.passes.frames import AxisFrame, Order, induced
 from atoll.passes.rewrites import alike
 
 
@@ -36,7 +36,7 @@ class Arranger:
         self._nodes.append(node if inputs == node.inputs else replace(node, inputs=inputs))
         self._origins.update(dict.fromkeys(node.outputs, node.origins))
 
-    def add_in_order(self, frame: Frame, order: Order) -> None:
+    def add_in_order(self, frame: AxisFrame, order: Order) -> None:
         node, result = frame.node, induced(frame.result, order)
         if node.operator == "TRANSPOSE":
             stored, held = self._stored(node.input(0))
@@ -57,7 +57,7 @@ class Arranger:
                 self._move("RESHAPE", stored, tensor.shape, tensor, self._origins[tensor])
         return live(self._nodes, outputs)
 
-    def _add_changed(self, frame: Frame, order: Order, result: Order) -> None:
+    def _add_changed(self, frame: AxisFrame, order: Order, result: Order) -> None:
         node = frame.node
         inputs, attributes = list(node.inputs), dict(node.attributes)
         for position, tensor in enumerate(node.inputs):

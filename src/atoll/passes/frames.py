@@ -23,7 +23,7 @@ Changes = Mapping[int | str, object]  # New values for inputs, by position, and 
 
 
 @dataclass
-class Frame:
+class AxisFrame:
     """The axes that a node works along, and how its tensors lie in them. Their order settles the rest."""
 
     node: Node
@@ -59,10 +59,10 @@ def induced(spans: Spans, order: Order) -> Order:
     return tuple(next(moved) if span else axis for axis, span in enumerate(spans))
 
 
-def frame_of(node: Node) -> Frame | None:
+def frame_of(node: Node) -> AxisFrame | None:
     """None for a node that needs its tensors as they are."""
     operator = lookup(node.operator)
-    make: Callable[[Node], Frame | None]
+    make: Callable[[Node], AxisFrame | None]
     if isinstance(operator, Elementwise | PlainBinary):
         make = _elementwise
     elif isinstance(operator, Relabel):
@@ -89,23 +89,23 @@ def _each(axes: Iterable[int]) -> Spans:
 
 def _along(
     node: Node, changes: Callable[[Order], Changes], source: int = 0, without: Sequence[int] = ()
-) -> Frame:
+) -> AxisFrame:
     """The frame of one input, of whose axes the outputs have all but some."""
     rank = node.input(source).rank
     kept = _each(axis for axis in range(rank) if axis not in without)
-    return Frame(node, rank, {source: _each(range(rank))}, kept, changes)
+    return AxisFrame(node, rank, {source: _each(range(rank))}, kept, changes)
 
 
-def _elementwise(node: Node) -> Frame:
+def _elementwise(node: Node) -> AxisFrame:
     rank = node.output.rank
     operands = {i: _each(range(rank - t.rank, rank)) for i, t in enumerate(node.inputs) if t is not None}
-    return Frame(node, rank, operands, _each(range(rank)), broadcasts=True)
+    return AxisFrame(node, rank, operands, _each(range(rank)), broadcasts=True)
 
 
-def _broadcast(node: Node) -> Frame:
+def _broadcast(node: Node) -> AxisFrame:
     rank, shape = node.output.rank, node.output.shape
     operands = {0: _each(range(rank - node.input(0).rank, rank))}
-    return Frame(
+    return AxisFrame(
         node,
         rank,
         operands,
@@ -115,13 +115,13 @@ def _broadcast(node: Node) -> Frame:
     )
 
 
-def _transpose(node: Node) -> Frame | None:
+def _transpose(node: Node) -> AxisFrame | None:
     x = node.input(0)
     result = _each(axis % x.rank for axis in values(node.input(1)))
-    return Frame(node, x.rank, {0: _each(range(x.rank))}, result) if alike(x, node.output) else None
+    return AxisFrame(node, x.rank, {0: _each(range(x.rank))}, result) if alike(x, node.output) else None
 
 
-def _reshape(node: Node) -> Frame | None:
+def _reshape(node: Node) -> AxisFrame | None:
     """Its frame is the coarsest shape from which both of its own come by merging axes."""
     shapes: tuple[Shape, Shape] = node.input(0).shape, node.output.shape
     left = [[(axis, size) for axis, size in enumerate(shape) if size != 1] for shape in shapes]
@@ -137,10 +137,10 @@ def _reshape(node: Node) -> Frame | None:
             if size != common:
                 side.insert(0, (axis, size // common))
         rank += 1
-    return Frame(node, rank, {0: tuple(spans[0])}, tuple(spans[1]))
+    return AxisFrame(node, rank, {0: tuple(spans[0])}, tuple(spans[1]))
 
 
-def _reduction(node: Node) -> Frame | None:
+def _reduction(node: Node) -> AxisFrame | None:
     operator = operator_of(node, Reducer)
     axes = operator.axes(node)
     if node.operator == "REDUCE_PROD":  # Its order of rounding is part of its meaning.
@@ -149,7 +149,7 @@ def _reduction(node: Node) -> Frame | None:
     return _along(node, lambda order: {1: sorted(map(order.index, axes))}, without=gone)
 
 
-def _by_rows(*positions: int) -> Callable[[Node], Frame]:
+def _by_rows(*positions: int) -> Callable[[Node], AxisFrame]:
     """For an operator whose parameters have a row for each axis."""
 
     def rows(tensor: Tensor, order: Order) -> np.ndarray:
@@ -158,7 +158,7 @@ def _by_rows(*positions: int) -> Callable[[Node], Frame]:
     return lambda node: _along(node, lambda order: {i: rows(node.input(i), order) for i in positions})
 
 
-def _by_axes(position: int, source: int = 0) -> Callable[[Node], Frame]:
+def _by_axes(position: int, source: int = 0) -> Callable[[Node], AxisFrame]:
     """For an operator with a parameter that lists axes."""
 
     def axes(tensor: Tensor, order: Order) -> np.ndarray:
@@ -167,7 +167,7 @@ def _by_axes(position: int, source: int = 0) -> Callable[[Node], Frame]:
     return lambda node: _along(node, lambda order: {position: axes(node.input(position), order)}, source)
 
 
-def _strided_slice(node: Node) -> Frame | None:
+def _strided_slice(node: Node) -> AxisFrame | None:
     operator, rank, count = operator_of(node, StridedSlice), node.input(0).rank, node.input(1).size
     if operator.ellipsis_mask or operator.new_axis_mask:
         return None
@@ -190,7 +190,7 @@ def _strided_slice(node: Node) -> Frame | None:
     return _along(node, changes, without=[i for i in range(rank) if masks["shrink_axis_mask"] >> i & 1])
 
 
-def _gather(node: Node) -> Frame | None:
+def _gather(node: Node) -> AxisFrame | None:
     operator, indices = operator_of(node, Gather), node.input(1)
     axis = operator.axis % node.input(0).rank
     if operator.batch_dims or indices.rank > 1:
@@ -198,12 +198,12 @@ def _gather(node: Node) -> Frame | None:
     return _along(node, lambda order: {"axis": order.index(axis)}, without=() if indices.rank else [axis])
 
 
-def _unpack(node: Node) -> Frame:
+def _unpack(node: Node) -> AxisFrame:
     axis = operator_of(node, Unpack).axis % node.input(0).rank
     return _along(node, lambda order: {"axis": order.index(axis)}, without=[axis])
 
 
-def _join(node: Node) -> Frame | None:
+def _join(node: Node) -> AxisFrame | None:
     operator, rank = operator_of(node), node.output.rank
     assert isinstance(operator, Concatenation | Pack)
     axis, packs = operator.axis % rank, isinstance(operator, Pack)
@@ -211,16 +211,16 @@ def _join(node: Node) -> Frame | None:
     if any(tensor.rank != len(piece) for tensor in node.operands):
         return None
     operands = dict.fromkeys(range(len(node.inputs)), piece)
-    return Frame(node, rank, operands, _each(range(rank)), lambda order: {"axis": order.index(axis)})
+    return AxisFrame(node, rank, operands, _each(range(rank)), lambda order: {"axis": order.index(axis)})
 
 
-def _rows(node: Node) -> Frame:
+def _rows(node: Node) -> AxisFrame:
     frame = _along(node, lambda order: {})
     frame.keeps_last = True
     return frame
 
 
-_FRAMES: dict[str, Callable[[Node], Frame | None]] = {
+_FRAMES: dict[str, Callable[[Node], AxisFrame | None]] = {
     "BROADCAST_TO": _broadcast,
     "CONCATENATION": _join,
     "CUMSUM": _by_axes(1),

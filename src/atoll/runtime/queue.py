@@ -59,7 +59,8 @@ class Queue:
             future.add_done_callback(partial(_ended, ticket))
         try:
             while not self._offer(ticket):
-                if self._gated and WORKERS.finish(self._drop_forsaken):
+                dropped = WORKERS.finish(self._drop_forsaken) if self._gated else False
+                if dropped:
                     continue
                 if not block:
                     busy = f"the net is busy, with {self._bound} requests waiting"

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from atoll.errors import ModelError
 from atoll.graph import Graph, Model, Node, Tensor
+from atoll.system.once import once
 
 if TYPE_CHECKING:
     from atoll.compiler.ports import Port
@@ -76,7 +76,7 @@ class ModelDescription:
         """What Ultralytics' exporter says of the outputs: "task", "names", "end2end" and so on."""
         return self.metadata.ultralytics if self._gives_own_outputs else {}
 
-    @cached_property
+    @once
     def producers(self) -> dict[Tensor, Node]:
         return self.structure.producers()
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, TypedDict, TypeVar
 
 import numpy as np
@@ -23,6 +23,7 @@ from atoll.runtime.compile import AnyModel, compile
 from atoll.runtime.net import Net
 from atoll.store.sections import as_bytes
 from atoll.store.source import Source
+from atoll.system.once import once
 from atoll.tasks.settings import NAMES, TaskSettings
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class TaskModel:
         for net in (self.net, *self._helpers.values()):
             net.close()
 
-    @cached_property
+    @once
     def description(self) -> ModelDescription:
         from atoll.tasks.description import ModelDescription
 
@@ -105,7 +106,7 @@ class TaskModel:
             )
         return told
 
-    @cached_property
+    @once
     def outline(self) -> Outline:
         outline = self.remember("outline", self._outlined)
         if outline["fault"]:
@@ -160,7 +161,7 @@ class TaskModel:
                 self._helpers[name] = start(devices=["reference"])
         return self._helpers[name]
 
-    @cached_property
+    @once
     def _files(self) -> Mapping[str, memoryview]:
         source = self.net.origin[0]
         return source.contents().files if source.is_package else {}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypedDict
 import numpy as np
 
 from atoll.store.source import Source, key_for_drop_ins
+from atoll.system.once import once
 
 if TYPE_CHECKING:
     from atoll.graph import Model, Tensor
@@ -91,14 +92,11 @@ class SharedModel:
         self.operators: list[str] = outline["operators"]
         self.settings = settings
         self.holder: Stream | None = None
-        self._graph: Model | None = None
         self._variables: dict[str, np.ndarray] = {}
 
-    @property
+    @once
     def graph(self) -> Model:
-        if self._graph is None:  # `cached_property` has a lock before Python 3.12, which a fork leaves taken.
-            self._graph = self.source.model()
-        return self._graph
+        return self.source.model()
 
     def variables(self) -> dict[str, np.ndarray]:
         """The variables by name, to read or change. One that is absent has its initial value."""

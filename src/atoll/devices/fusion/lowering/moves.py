@@ -36,17 +36,14 @@ def relabel(low: Lowering, node: Node) -> None:
     low.define(y, term)
 
 
-def _bitcast_refusal(node: Node) -> str | None:
-    return "it is quantized" if any(zero_point(t) is not None for t in (node.input(0), node.output)) else None
-
-
-@lowers("BITCAST", unless=_bitcast_refusal)
+@lowers("BITCAST")
 def bitcast(low: Lowering, node: Node) -> None:
-    source, y = low.view(node.input(0)), node.output
-    start, misaligned = divmod(source.offset * source.dtype.itemsize, y.dtype.itemsize)
-    if misaligned or source.strides != dense_strides(source.shape):
-        source, start = low.dense(source), 0
-    low.define(y, held_as(y)._replace(buffer=source.buffer, offset=start))
+    x, y = node.input(0), node.output
+    view, own, dtype = low.view(x), held_as(x), carrier(y)
+    start, odd = divmod(view.offset * view.dtype.itemsize, dtype.itemsize)
+    if odd or (view.dtype, view.zero, view.runs()) != (own.dtype, own.zero, own.runs()):
+        view, start = low.store(view, own), 0
+    low.define(y, View(view.buffer, dtype, y.shape, dense_strides(y.shape), start, zero_point(y)))
 
 
 def _source(low: Lowering, node: Node, position: int) -> View:

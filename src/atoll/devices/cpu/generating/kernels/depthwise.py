@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE
-from atoll.devices.cpu.generating.kernels.patch import GROUP, Patch, Site, cover
+from atoll.devices.cpu.generating.kernels.patch import GROUP, Patch, VectorSite, cover
 from atoll.devices.cpu.generating.kernels.tile import Contraction, Pass
 from atoll.devices.cpu.generating.targets import Multiplier, Vectors
 from atoll.devices.fusion import levels
@@ -157,7 +157,9 @@ class Depthwise(Kernel):
                 here = here[self.contraction.operands :]
             else:
                 sites = [
-                    Site(((column, x), (channel, first)), n) for x in range(columns) for first, n in vectors
+                    VectorSite(((column, x), (channel, first)), n)
+                    for x in range(columns)
+                    for first, n in vectors
                 ]
                 patch, sums = Patch(v, channel, sites), []
             offset = start * (len(vectors) * v.lanes)
@@ -188,7 +190,7 @@ class Depthwise(Kernel):
         for start, size in v.tiles(columns.outputs, tile, overlap=True):
             for first, count in v.tiles(self.width, v.lanes):
                 weights, initial, *last = (operand.at((0, 0, 0, start, first)) for operand in operands)
-                patch = Patch(v, _CHANNEL, [Site(((_COLUMN, x),), count) for x in range(size)])
+                patch = Patch(v, _CHANNEL, [VectorSite(((_COLUMN, x),), count) for x in range(size)])
                 shift = start * (columns.stride * channels) + first
 
                 def add(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from atoll.devices.cpu.generating.kernels.patch import GROUP, Patch, Site, cover
+from atoll.devices.cpu.generating.kernels.patch import GROUP, Patch, VectorSite, cover
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
@@ -39,7 +39,7 @@ class Walk(NamedTuple):
             for row, rows in v.tiles(across, self.rows, True, stops.get(self.across)):
                 for start, length in v.tiles(shape[self.axis], self.length, True, stops.get(self.axis)):
                     sites = [
-                        Site(((self.axis, first), (self.across, shift)), count)
+                        VectorSite(((self.axis, first), (self.across, shift)), count)
                         for shift in range(rows)
                         for first, count in cover(length, self.lanes, overlap=True)
                     ]

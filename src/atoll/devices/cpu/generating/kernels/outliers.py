@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE
-from atoll.devices.cpu.generating.kernels.patch import Patch, Site
+from atoll.devices.cpu.generating.kernels.patch import Patch, VectorSite
 from atoll.devices.cpu.generating.kernels.transform import Stages, Transform, applied
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.kernel import Operand, ceiling
@@ -194,7 +194,7 @@ class Mending(Transform):
         with v.loops((rows, columns)) as output:
             here = [each.at([0] * self.free + [*output.index, start]) for each in last]
             total = sums.at(output.index, strides).load(lanes)
-            Patch(v, self.free + 2, [Site((), count)]).finish(self.last, here, [total])
+            Patch(v, self.free + 2, [VectorSite((), count)]).finish(self.last, here, [total])
 
     def _find(self, v: Vectors, filters: Sequence[Operand], channel: Value) -> tuple[Pointer, Value, Value]:
         """Where a channel's transformed filter starts, and its strides along the depth and the points."""

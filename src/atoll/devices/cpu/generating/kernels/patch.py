@@ -17,7 +17,7 @@ GROUP = 4  # Vectors that are finished together. Four of int32 pack into one of 
 _SHUFFLED_STRIDE = 4  # Up to here it pays to load the gaps too.
 
 
-class Site(NamedTuple):
+class VectorSite(NamedTuple):
     """One vector: how far along some axes it starts, and how many of its lanes are real."""
 
     shifts: tuple[tuple[int, int], ...]
@@ -40,7 +40,7 @@ class Patch:
     Nothing is read or written outside the real lanes, so the caller's arrays need no padding.
     """
 
-    def __init__(self, v: Vectors, axis: int, sites: Sequence[Site], lanes: int = 0) -> None:
+    def __init__(self, v: Vectors, axis: int, sites: Sequence[VectorSite], lanes: int = 0) -> None:
         self.v, self.axis, self.sites, self.lanes = v, axis, sites, lanes or v.lanes
 
     def _read(self, pointer: Pointer, stride: int, count: int, zero: int | None) -> Any:

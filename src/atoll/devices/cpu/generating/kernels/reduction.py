@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE, Walk, access_cost, walk_along
-from atoll.devices.cpu.generating.kernels.patch import GROUP, Patch, Site, cover
+from atoll.devices.cpu.generating.kernels.patch import GROUP, Patch, VectorSite, cover
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion import folds
 from atoll.devices.fusion.expressions import Recipe
@@ -149,7 +149,9 @@ class Reduction(Kernel):
             for chain, (start, count) in enumerate(vectors):
                 # A short last vector moves back if it can, and then its first lanes are the ones to ignore.
                 back = v.lanes - count if whole[axis] >= v.lanes else 0
-                sites = [Site(((patch.axis, row), (axis, start - back)), count + back) for row in range(rows)]
+                sites = [
+                    VectorSite(((patch.axis, row), (axis, start - back)), count + back) for row in range(rows)
+                ]
                 for row, term in enumerate(self._terms(Patch(v, axis, sites), here)):
                     old = totals[chain * rows + row]
                     new = self._combine(v, old, term)

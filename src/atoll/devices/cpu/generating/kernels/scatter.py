@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE, access_cost
-from atoll.devices.cpu.generating.kernels.patch import GROUP, Patch, Site, cover
+from atoll.devices.cpu.generating.kernels.patch import GROUP, Patch, VectorSite, cover
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion import steps
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
@@ -46,7 +46,9 @@ class Scatter(Kernel):
             out = out._replace(pointer=out.pointer + offset, indexed=False)
             with v.when(offset >= 0) if self.skips else nullcontext():
                 for start, length in v.tiles(width, GROUP * lanes):
-                    sites = [Site(((axis, first),), used) for first, used in cover(length, lanes, False)]
+                    sites = [
+                        VectorSite(((axis, first),), used) for first, used in cover(length, lanes, False)
+                    ]
                     patch, position = Patch(v, axis, sites, lanes), placed(axis + 1, {axis: start})
                     values = patch.load(updates.at(position))
                     if self.combine != "NONE":

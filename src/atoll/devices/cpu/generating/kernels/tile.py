@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atoll.devices.cpu.generating.kernels.patch import Patch, Site, cover
+from atoll.devices.cpu.generating.kernels.patch import Patch, VectorSite, cover
 from atoll.devices.cpu.generating.targets import Multiplier, Vectors
 from atoll.devices.fusion.kernel import Operand, ceiling
 from atoll.devices.fusion.language import F32, I16, I32, I64, U8, Index, Pointer, Value
@@ -139,7 +139,9 @@ class Contraction:
     def patch(self, v: Vectors, axis: int, channel: int, rows: int) -> Patch:
         """Where the sums lie, row by row."""
         vectors = cover(self.width, v.lanes, overlap=False)
-        sites = [Site(((axis, row), (channel, at)), used) for row in range(rows) for at, used in vectors]
+        sites = [
+            VectorSite(((axis, row), (channel, at)), used) for row in range(rows) for at, used in vectors
+        ]
         return Patch(v, channel, sites)
 
     def _fetch(self, weights: Operand, channel: int, ahead: Pass, tap: Sequence[Index]) -> Fetch:

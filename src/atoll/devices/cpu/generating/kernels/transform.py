@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE
-from atoll.devices.cpu.generating.kernels.patch import Patch, Site
+from atoll.devices.cpu.generating.kernels.patch import Patch, VectorSite
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion import levels
 from atoll.devices.fusion.expressions import Recipe
@@ -78,7 +78,7 @@ class Transform(Kernel):
             self.vector(v, operands, start, count, lanes)
 
     def patch(self, v: Vectors, places: Sequence[tuple[int, int]], count: int, lanes: int = 0) -> Patch:
-        sites = [Site(((self.free, y), (self.free + 1, x)), count) for y, x in places]
+        sites = [VectorSite(((self.free, y), (self.free + 1, x)), count) for y, x in places]
         return Patch(v, self.free + 2, sites, lanes)
 
     def channel(self, operand: Operand, start: Index) -> Operand:

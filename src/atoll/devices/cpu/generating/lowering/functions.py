@@ -1,4 +1,4 @@
-"""Functions of each element that are no formula, and reading bytes as another type."""
+"""Functions of each element that are no formula."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from atoll.devices.fusion.expressions import Term
 from atoll.devices.fusion.language import F32, F64
 from atoll.devices.fusion.lowering import terms
 from atoll.devices.fusion.lowering.context import Lowering
-from atoll.devices.fusion.lowering.tensors import carrier, held_as, zero_point
+from atoll.devices.fusion.lowering.tensors import carrier, held_as
 from atoll.devices.fusion.lowering.terms import apply
-from atoll.devices.fusion.views import View, dense_strides
 from atoll.graph import Node
 from atoll.operators import operator_of
 from atoll.operators.elementwise import NEGATIVE_POWER, ZERO_DIVISOR, CheckedInteger, PlainBinary
@@ -71,13 +70,3 @@ def broadcast_shapes(low: Lowering, node: Node) -> None:
     result = terms.formula("SELECT_V2", terms.formula("EQUAL", a, one), b, a)
     holds = terms.formula("LOGICAL_OR", terms.formula("EQUAL", b, result), terms.formula("EQUAL", b, one))
     low.define(y, terms.required(low, node, result, holds, y.size, NO_BROADCAST))
-
-
-@lowers("BITCAST")
-def bitcast(low: Lowering, node: Node) -> None:
-    x, y = node.input(0), node.output
-    view, own, dtype = low.view(x), held_as(x), carrier(y)
-    start, odd = divmod(view.offset * view.dtype.itemsize, dtype.itemsize)
-    if odd or (view.dtype, view.zero, view.runs()) != (own.dtype, own.zero, own.runs()):
-        view, start = low.store(view, own), 0
-    low.define(y, View(view.buffer, dtype, y.shape, dense_strides(y.shape), start, zero_point(y)))

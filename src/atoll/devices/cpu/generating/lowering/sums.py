@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,6 +23,7 @@ from atoll.devices.fusion.lowering.folding import Folded
 from atoll.devices.fusion.lowering.layers import Weights, centred_values
 from atoll.devices.fusion.views import View, common_shape, merged, reshaped
 from atoll.graph import Shape
+from atoll.system.once import once
 
 _MOST_VECTORS = 8
 _UNPACKED_ROWS = 64  # Up to here run-time weights are not worth copying into better order.
@@ -282,7 +282,7 @@ class Sums(Producer):
             first = View.constant(stored, name=weights.name, layout="blocked").inserted(2, blocks.width)
         return contraction, [first, low.constant(bias.astype(product.sums)), *extras]
 
-    @functools.cached_property
+    @once
     def _nibbles(self) -> bool:
         """Whether the weights are kept in four bits. Small ones that many rows share are not worth it."""
         if not isinstance(self.weights, Weights) or self.product.sums == F32:
