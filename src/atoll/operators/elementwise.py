@@ -160,9 +160,15 @@ _define("LOGICAL_AND", Binary, (BOOL,), lambda m, a, b: a & b)
 _define("LOGICAL_OR", Binary, (BOOL,), lambda m, a, b: a | b)
 _define("LOGICAL_NOT", Formula, (BOOL,), lambda m, x: ~x)
 
+
+def _sign(m: Math, x: Numbers) -> Numbers:
+    size = m.where((x > 0) | (x < 0), 1, x)  # Zeros and NaN stay. An unsigned type has no -1 to choose.
+    return m.where(x < 0, -size, size)
+
+
 _define("ABS", Formula, NUMBERS, lambda m, x: m.abs(x), keeps_range=False)
 _define("NEG", Formula, NUMBERS, lambda m, x: -x, keeps_range=False)
-_define("SIGN", Formula, NUMBERS, lambda m, x: m.where(x > 0, 1, m.where(x < 0, -1, x)))
+_define("SIGN", Formula, NUMBERS, _sign)
 _define("SQUARE", Formula, NUMBERS, lambda m, x: x * x, keeps_range=False)
 _define("FLOOR", Formula, REALS, lambda m, x: m.floor(x))
 _define("CEIL", Formula, REALS, lambda m, x: m.ceil(x))
