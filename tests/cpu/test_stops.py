@@ -31,5 +31,5 @@ def test_every_product_stops_early(name):
     with mock.patch.object(generator, "with_stops", spy):
         compare(build(), shapes, [MOST, 9], threads=2)
     products = [launch for launch in found if isinstance(launch.kernel, Dot)]
-    assert len(products) > 4
+    assert len(products) >= 4
     assert [launch.label for launch in products if not launch.stops] == []

@@ -47,6 +47,19 @@ def test_a_hundred_lengths_compile_three_times_and_share_their_weights(compiles,
     assert len({plan[0].artifact.sections["weights0"].tobytes() for plan in plans}) == 1
 
 
+def test_the_drop_in_packs_a_sequence_models_weights_one_way():
+    interpreter = Interpreter(model_content=bytes(write(dense())))
+    for length in (2, 50):
+        interpreter.resize_tensor_input(interpreter.get_input_details()[0]["index"], (1, length, 64))
+        interpreter.allocate_tensors()
+        interpreter.invoke()
+    net = interpreter._latest.net
+    first, second = net._opened().plan, net._variants()._kept[0][1].plan
+    assert (
+        first[0].artifact.sections["weights0"].tobytes() == second[0].artifact.sections["weights0"].tobytes()
+    )
+
+
 def test_a_length_past_the_capacity_at_least_doubles_it(compiles):
     net = atoll.compile(dense(), cache=False)
     for length in (5, 6, 65, 128, 7):

@@ -64,7 +64,12 @@ class Net(Seated):
         max_idle_workspaces: int = 16,
         max_shapes: int = 8,
         max_queued: int = 64,
+        shapes_vary: object = False,
     ) -> None:
+        if shapes_vary:
+            from atoll.sizing import Room
+
+            options = options._replace(room=Room(shared=True))
         self._level = priority_level(priority)
         self._max_idle = whole_number("max_idle_workspaces", max_idle_workspaces, 0)
         self._max_shapes = whole_number("max_shapes", max_shapes, 1)

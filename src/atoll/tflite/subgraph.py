@@ -304,6 +304,8 @@ class Subgraph:
         settings: dict[str, Any] = dict(self._model.settings)
         if [list(shape) for shape in shapes] != [self._records[index]["shape"] for index in self._inputs]:
             settings["input_shapes"] = shapes
+            if any(-1 in self._records[index]["signature"][1:] for index in self._inputs):
+                settings["shapes_vary"] = True
         if watched:
             settings["outputs"] = [*self._outputs, *watched]
         if self._number:

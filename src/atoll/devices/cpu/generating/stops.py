@@ -120,8 +120,8 @@ def _stop(out: View, free: int, need: Need) -> Stop | None:
     if axis is None or min(steps.values()) < 0 or 0 < period < end:
         return None
     slope, base = need.slope / within[axis], (need.base - start) / within[axis]
-    denominator = math.lcm(slope.denominator, base.denominator)
-    base = Fraction(math.ceil(base)) if slope.denominator == 1 else base + 1 - Fraction(1, denominator)
-    if slope + base >= out.shape[axis] or math.lcm(slope.denominator, base.denominator) > _FINEST:
+    # The ceiling of `slope * size + base`, as a floor.
+    base = Fraction(math.ceil(base * slope.denominator) + slope.denominator - 1, slope.denominator)
+    if slope + base >= out.shape[axis] or slope.denominator > _FINEST:
         return None
     return Stop(axis, need.size, slope, base)
