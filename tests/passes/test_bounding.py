@@ -105,3 +105,15 @@ def test_a_loop_whose_value_grows_stays_in_generated_code():
         assert_identical(net.run(*inputs), reference.run(*inputs), 1e-3)
     assert net.outputs[0].dynamic
     assert net._opened().latest().plan.bounds.capacities == [1024]
+
+
+@pytest.mark.slow
+def test_a_count_of_inputs_grows_with_them_after_another_size_has_grown():
+    b = atoll.Builder()
+    x, count = b.input("x", (None,), "bool"), b.input("count", (), "int32")
+    graph = b.build([b.node("WHERE", x), b.node("RANGE", 0, count, 1)])
+    net = on_defaults(graph, input_shapes=[(5,), ()])
+    for size in (5, 9):
+        assert [len(y) for y in net.run(np.ones(size, bool), np.array(3000, np.int32))] == [size, 3000]
+    [instance] = open_instances(net)
+    assert instance.latest() is instance

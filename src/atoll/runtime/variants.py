@@ -226,7 +226,8 @@ class Variants:
         except Unbounded:
             self._too_large = max(misfit.short.values())
             raise
-        self._room = _room_of(new)
+        # The room of the other sizes follows from the inputs', and must be free to grow with those.
+        self._room = self._room | {number: _room_of(new)[number] for number in misfit.short}
         new.replace(old)
         return new
 
