@@ -83,6 +83,8 @@ INSTRUCTIONS = {
 class _Instruction(Mathematics):
     """A function on vectors. Calling one compiles several times faster than repeating its body."""
 
+    spend = None
+
     def __init__(self, module, name, result, arguments, meaning):
         self.function = ir.Function(module, ir.FunctionType(result, [a.ir.type for a in arguments]), name)
         self.function.linkage = "internal"

@@ -14,7 +14,7 @@ from atoll.passes.order import specialise
 from tests import corpus
 from tests.cpu.harness import NATIVE, Trial
 from tests.operators.cases import CASES
-from tests.operators.harness import assert_agree, case, fed
+from tests.operators.harness import assert_agree, case, fed, given
 from tests.operators.sweep import FORMS, sweep
 from tests.running import on_reference
 
@@ -69,6 +69,15 @@ def test_an_obsolete_operator_gives_one_notice(name, caplog):
         np.testing.assert_array_equal(net.run(*each.feeds)[0], each.evaluate()[0])
     [notice] = caplog.messages
     assert notice.startswith(f"{name} is obsolete and runs in NumPy")
+
+
+def test_any_other_node_in_numpy_gives_one_notice(caplog):
+    each = case("SUM", fed((3, 4)), given([1]), keep_dims=True)
+    net = atoll.compile(each.model(), cache=False)
+    for _ in range(2):
+        assert net.run(np.ones((3, 4), "float32"), np.int32([1]))[0].tolist() == [[4]] * 3
+    [notice] = caplog.messages
+    assert "runs in NumPy" in notice and "SUM" in notice
 
 
 def test_a_result_of_nothing_is_a_constant():

@@ -95,7 +95,7 @@ class Fallbacks(logging.Handler):
         logging.getLogger("atoll").addHandler(self)
 
     def emit(self, record):
-        if "is obsolete" not in record.getMessage():
+        if "runs in NumPy" not in record.getMessage():
             self.messages.append(record.getMessage())
 
 

@@ -62,9 +62,21 @@ def load_steps(plan: Plan, source: Source, options: Options, candidates: Candida
     return programs
 
 
-def note_obsolete(plan: Plan, options: Options) -> None:
-    """Nothing is silently slow. Whoever names the devices has chosen where these run."""
-    found = OBSOLETE.intersection(operator for step in plan for operator in step.operators)
-    if found and options.devices is None:
-        message = "%s is obsolete and runs in NumPy, which is slow; convert the model again to be rid of it"
-        logs.logger("compiler").warning(message, " or ".join(sorted(found)))
+def note_slow_steps(plan: Plan, options: Options) -> bool:
+    """Nothing is silently slow. Whoever names the devices, or writes an operator, has made a choice."""
+    steps = [step for step in plan if step.device == "reference" and "AWAITS_SHAPES" not in step.operators]
+    found = {operator for step in steps for operator in step.operators}
+    if not found or options.devices is not None:
+        return False
+    from atoll.compiler.steps import has_users_operator
+
+    if obsolete := " or ".join(sorted(found & OBSOLETE)):
+        message = (
+            f"{obsolete} is obsolete and runs in NumPy, which is slow; convert the model again without it"
+        )
+    elif has_users_operator(plan):
+        return False
+    else:
+        message = f"part of this model runs in NumPy, which is slow: {steps[0]}"
+    logs.logger("compiler").warning("%s", message)
+    return True

@@ -14,7 +14,7 @@ import numpy as np
 
 from atoll import logs
 from atoll.compiler import load_plan
-from atoll.compiler.loading import note_obsolete
+from atoll.compiler.loading import note_slow_steps
 from atoll.compiler.options import Deadline, checked
 from atoll.compiler.ports import Port
 from atoll.devices.protocol import Control, Device, Options, Rhythm
@@ -50,7 +50,7 @@ Work = Callable[[Instance, Inputs, Out, Request], Result]
 class Net(Seated):
     """A model that is ready to run, from any number of threads. `atoll.compile` makes it."""
 
-    _fallen = False
+    _fallen = _noted_slow = False
     _resizable = False  # Whether inputs may have other shapes than their signatures allow.
     _rhythm: Rhythm | None = None
 
@@ -78,7 +78,6 @@ class Net(Seated):
         self._source: Source | None = source
         logs.show(options.verbosity)
         first = self._load(source, options, control or Deadline(options.timeout))
-        note_obsolete(first.plan, options)
         self._first: Instance | None = first
         self._others: dict[None, Variants] = {}  # Made on first use, by whichever thread comes first.
         self.inputs, self.outputs = first.inputs, first.outputs
@@ -475,6 +474,7 @@ class Net(Seated):
 
     def _load(self, source: Source, options: Options, control: Control) -> Instance:
         plan, programs = load_plan(source, options, control)
+        self._noted_slow = self._noted_slow or note_slow_steps(plan, options)
         kind = Instance
         if plan.bounds:
             from atoll.runtime.padded import PaddedInstance
