@@ -29,7 +29,7 @@ def damaged(seed):
             chosen = rng.choice([each for each in lists if each])
             at = rng.randrange(len(chosen))
             chosen[at : at + 1] = rng.choices(NUMBERS, k=rng.choice([0, 1, 1, 2]))
-        case 3:
+        case 3 if sizes:
             rng.choice(sizes).dim_value = rng.choice(NUMBERS[:8])
         case 4:
             node.input[rng.randrange(len(node.input))] = rng.choice(["", *node.input])
@@ -37,7 +37,7 @@ def damaged(seed):
             other, node.domain = rng.choice(CASES).values[0].rpartition(".")[::-2]
             node.op_type = other
             del node.attribute[:]
-        case 6:
+        case 6 if graph.input:
             rng.choice(graph.input).type.tensor_type.elem_type = rng.randrange(18)
         case _:
             data = bytearray(model.SerializeToString())
