@@ -28,6 +28,7 @@ def vectors():
 
 
 @pytest.mark.parametrize("vector", vectors(), ids=lambda vector: vector["name"])
+@pytest.mark.slow
 def test_vector(vector):
     """It passes on the reference and on the default devices, whose integer results are the same."""
     model = archive().read(f"{vector['name']}.tflite")

@@ -14,6 +14,7 @@ def compiled(name, **settings):
 
 
 @pytest.mark.parametrize("name", corpus.cpu_models())
+@pytest.mark.slow
 def test_agrees_with_litert_and_with_the_reference(name):
     net, entry = compiled(name), corpus.manifest()[name]
     steps = [
@@ -110,6 +111,7 @@ def test_two_signatures_of_one_model():
 
 # The loop of precise_gru_while_fp32 holds a batch of 1 in a constant, so LiteRT refuses a larger one too.
 @pytest.mark.parametrize("name", ["basic_pitch_fp32", "mlperf_resnet8_fp32", "mlperf_kws_int8"])
+@pytest.mark.slow
 def test_each_row_of_a_larger_batch_is_as_it_is_alone(name):
     rows = [agreement.realistic_inputs(name, step)[0] for step in range(2)]
     alone = [np.concatenate(stack) for stack in agreement.run_steps(compiled(name), [[row] for row in rows])]

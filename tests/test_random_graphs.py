@@ -42,6 +42,7 @@ def check_cpu(graph, inputs, **settings):
 
 
 @pytest.mark.parametrize(("kind", "seed"), CASES)
+@pytest.mark.slow
 def test_cpu_equals_the_reference(kind, seed):
     graph = RandomGraph(seed, kind, magnify=4 if seed % 4 == 1 else 1).graph  # Some are worth two threads.
     print(described(graph))

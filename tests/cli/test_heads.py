@@ -111,6 +111,7 @@ def test_a_threshold_in_per_cent_is_refused(command):
 
 
 @pytest.mark.parametrize("stripped", [False, True])
+@pytest.mark.slow
 def test_a_real_yolo_whose_boxes_are_corners(atoll_command, stripped):
     data = corpus.shared("cases", "faults", "yolov10n_320_int8.tflite").read_bytes()
     Path("model").write_bytes(data.replace(b"temp_meta.txt", b"other_one.bin") if stripped else data)

@@ -48,6 +48,7 @@ NAMES = [
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_known_answers(atoll_command, name):
     model, answer = corpus.model(name), ANSWERS[name]
     sample = corpus.shared("inputs", answer["input"])

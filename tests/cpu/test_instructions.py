@@ -88,6 +88,7 @@ def extensions_in(text, architecture):
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.slow
 def test_no_instruction_needs_more_than_the_target_asks_of_the_processor(name):
     graphs = [Sample(family, number % 4).graph for number, family in enumerate(FAMILIES)]
     text = "".join(text for graph in graphs for _, text in assembly.kernels(graph, TARGETS[name]))

@@ -10,7 +10,7 @@ import pytest
 
 from atoll.devices.cpu.generating.targets import TARGETS
 from tests.cpu.families import FAMILIES, Sample
-from tests.cpu.harness import RUNNABLE, Trial, assert_identical
+from tests.cpu.harness import NATIVE, RUNNABLE, Trial, assert_identical
 from tests.random_graphs import described
 from tests.running import on_reference
 
@@ -34,7 +34,9 @@ def check(name, number, target):
     return trial.device.paths
 
 
-@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize(
+    "target", [each if each in NATIVE else pytest.param(each, marks=pytest.mark.slow) for each in RUNNABLE]
+)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_equals_the_reference(name, target):
     family = FAMILIES[name]

@@ -33,6 +33,8 @@ def expected(name):
 
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
+@pytest.mark.arm
 def test_equals_the_reference(name, target):
     path, (inputs, wanted) = corpus.model(name), expected(name)
     # Where activations are quantized at run time, the last bit of a float can move one by a whole step.

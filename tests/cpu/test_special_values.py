@@ -36,7 +36,7 @@ FORMULAS = [
     name
     for name, operator in OPERATORS.items()
     if isinstance(operator, Formula | PlainBinary) and not operator.internal
-]
+] + ["STABLEHLO_AND", "STABLEHLO_OR"]  # These stand for formulas that no file can name.
 # The operators of these modules only run other graphs, or have no generated code to differ.
 UNCOMPUTED = ("control", "suppression", "edgetpu", "custom")
 

@@ -12,6 +12,7 @@ from tests.passes.varying import MODELS, MOST, SIZES, compare
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.arm
 def test_every_target_gives_the_same_bits_at_every_size(target):
     build, shapes, least = MODELS["quantized_attention"]
     _, apart = compare(build(), shapes, [size for size in SIZES if size >= least], target, threads=3)

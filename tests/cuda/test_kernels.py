@@ -29,6 +29,7 @@ CHOSEN = [name for name in FAMILIES if name not in ("spectra", "large") and "win
 
 @on_both
 @pytest.mark.parametrize("name", CHOSEN)
+@pytest.mark.slow
 def test_families(name, gpu):
     for number in range(FAMILIES[name].count * ROUNDS):
         sample, choices = Sample(name, number), selectors()

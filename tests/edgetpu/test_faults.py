@@ -244,6 +244,7 @@ def test_a_twin_that_does_not_match_is_refused(coral):
         "movenet_lightning_192_int8",
     ],
 )
+@pytest.mark.slow
 def test_real_models_fall_back_to_their_twins(machine, name):
     with (
         atoll.compile(models.compiled(name), fallback=corpus.model(name)) as net,

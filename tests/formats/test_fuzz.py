@@ -3,7 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_mutated_models_run_or_are_refused():
     command = [sys.executable, "-m", "tests.formats.fuzz", "--cases", "300"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -35,6 +35,7 @@ def results(model):
 
 
 @pytest.mark.parametrize("name", corpus.cpu_models())
+@pytest.mark.slow
 def test_litert_gives_the_same_result_for_a_model_written_back(name):
     original = corpus.model(name).read_bytes()
     graph = read(original)

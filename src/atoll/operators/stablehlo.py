@@ -79,7 +79,9 @@ for _name, _twins in {
     "AND": ("BITWISE_AND", "LOGICAL_AND"),
     "OR": ("BITWISE_OR", "LOGICAL_OR"),
 }.items():
-    register(type(_name, (Twin,), {"name": f"STABLEHLO_{_name}", "twins": _twins, "__module__": __name__}))
+    _kinds = (INTEGER, BOOL) if _name in ("AND", "OR") else Twin.kinds
+    _fields = {"name": f"STABLEHLO_{_name}", "twins": _twins, "kinds": _kinds, "__module__": __name__}
+    register(type(_name, (Twin,), _fields))
 
 
 @register

@@ -20,6 +20,8 @@ class Threaded(Protocol):
 
 
 _threaded: WeakValueDictionary[int, Threaded] = WeakValueDictionary()
+_guards: list[LockType] = []
+_taken: dict[int, list[LockType]] = {}  # The guards that each forking thread holds.
 
 
 def survive_fork(owner: Threaded) -> None:
@@ -29,7 +31,7 @@ def survive_fork(owner: Threaded) -> None:
 
 def hold_over_fork(lock: LockType) -> None:
     """Make each fork wait for whoever has this lock, which guards something that cannot be made anew."""
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    _guards.append(lock)
 
 
 def _imports_for_atoll(frame: FrameType | None) -> bool:
@@ -45,15 +47,20 @@ def _imports_for_atoll(frame: FrameType | None) -> bool:
     return False
 
 
-def _finish_imports() -> None:
-    """A module that another thread is half way through would stay so in the child, and locked.
+def _before() -> None:
+    """Take the guards, and let imports end. A module that is half imported would stay so in the child.
 
     Python has no public way to see such imports or to hold new ones back. Its own `fork` takes this lock.
     """
     here, end = get_ident(), time.monotonic() + IMPORT_PATIENCE
+    taken = _taken[here] = []
     _imp.acquire_lock()
-    while time.monotonic() < end and any(
-        _imports_for_atoll(frame) for thread, frame in sys._current_frames().items() if thread != here
+    # An import that ends meanwhile may add a guard.
+    while len(taken) < len(_guards) or (
+        time.monotonic() < end
+        and any(
+            _imports_for_atoll(frame) for thread, frame in sys._current_frames().items() if thread != here
+        )
     ):
         # `logging` may have taken its lock for this fork already, and many imports make a logger.
         logs = getattr(sys.modules.get("logging"), "_lock", None)
@@ -62,19 +69,29 @@ def _finish_imports() -> None:
         try:
             for lock in held:
                 lock.release()
-            time.sleep(0.002)
+            if len(taken) < len(_guards):
+                (guard := _guards[len(taken)]).acquire()
+                taken.append(guard)
+            else:
+                time.sleep(0.002)
         finally:
             for lock in held:
                 lock.acquire()
             _imp.acquire_lock()
 
 
-def _in_child() -> None:
+def _after() -> None:
+    for guard in _taken.pop(get_ident(), ()):
+        guard.release()
     _imp.release_lock()
+
+
+def _in_child() -> None:
+    _after()
     for reference in _threaded.valuerefs():
         if (owner := reference()) is not None:
             owner.forget_threads()
 
 
 if hasattr(os, "register_at_fork"):  # On Windows, atoll must get as far as saying that it needs Linux.
-    os.register_at_fork(before=_finish_imports, after_in_parent=_imp.release_lock, after_in_child=_in_child)
+    os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_in_child)
