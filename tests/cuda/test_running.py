@@ -256,6 +256,22 @@ def test_a_child_does_not_touch_the_gpu(simulate):
     assert_right(net, SMALL)
 
 
+def test_a_child_ends_without_the_handlers_of_its_parent():
+    code = """
+import ctypes, os, sys
+from atoll.system.nvidia import skip_inherited_exit_handlers
+libc = ctypes.CDLL(None)
+libc.on_exit(libc.abort, None)
+if not (child := os.fork()):
+    skip_inherited_exit_handlers()
+    print("flushed")
+    sys.exit(7)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+os._exit(0)
+"""
+    assert python(code).split() == ["flushed", "7"]
+
+
 def test_missing_bindings():
     code = """
 import sys, atoll

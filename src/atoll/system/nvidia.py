@@ -11,6 +11,16 @@ def has_gpu() -> bool:
     return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(map(os.path.exists, _SIGNS))
 
 
+def skip_inherited_exit_handlers() -> None:
+    """In a forked child, which has the driver's exit handlers but not the memory that they work on.
+
+    Handlers run in reverse order, after Python has flushed its files, and this one is given the exit status.
+    """
+    from atoll.system.memory import process
+
+    process.on_exit(process._exit, None)
+
+
 def gpu_setup() -> str:
     """Text that changes with the driver, the cards and their numbering."""
     from glob import glob

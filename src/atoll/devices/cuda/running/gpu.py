@@ -12,6 +12,7 @@ import numpy as np
 from atoll.devices.cuda.cards import CHUNK, GENERATIONS, OVERLAPPING, Card, generation_of
 from atoll.errors import DeviceError
 from atoll.system.forks import survive_fork
+from atoll.system.nvidia import skip_inherited_exit_handlers
 
 try:
     from cuda.bindings import driver
@@ -70,6 +71,7 @@ class Gpu:
     def forget_threads(self) -> None:
         """A child has none of the context, nor even the pinned memory."""
         self.forked = True
+        skip_inherited_exit_handlers()
 
     @property
     def alive(self) -> bool:
