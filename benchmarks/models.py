@@ -17,10 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 import atoll
-from atoll import operators, system
+from atoll import operators
 from atoll.devices.cpu import TARGET_NAMES, targets_here
 from atoll.operators.products import Product
 from atoll.passes.order import specialise
+from atoll.system.processor import processor_name
 from benchmarks import networks
 from benchmarks.peak import peak
 from benchmarks.peers import peers
@@ -74,7 +75,7 @@ def main() -> None:
     if not options.built and not corpus.manifest():
         parser.error(f"the corpus is not at {corpus.ROOT}; set ATOLL_SHARED to its folder")
     peaks = {integer: peak(options.target, integer) for integer in (True, False)}
-    print(f"{system.processor_name()}, {options.target}, threads: {options.threads}")
+    print(f"{processor_name()}, {options.target}, threads: {options.threads}")
     print(f"Peak of a core: {peaks[True] / 1e9:.0f} GMAC/s in int8, {peaks[False] / 1e9:.0f} in float32\n")
     print(
         "| Model | atoll, ms | Fastest peer | Peer, ms | Ratio | Share of peak |\n|---|--:|---|--:|--:|--:|"
