@@ -7,6 +7,7 @@ import atoll
 from atoll.passes.algebra import convolve_fewer_pixels
 from atoll.passes.order import specialise
 from tests.cpu.harness import RUNNABLE, Trial, assert_identical
+from tests.running import noise, on_reference
 
 
 def weights(*shape):
@@ -91,3 +92,13 @@ def test_a_pointwise_convolution_skips_pixels_that_repeat_others(activation):
     assert_identical(
         Trial(graph, RUNNABLE[-1]).run(values), atoll.compile(graph, devices=["reference"]).run(values)
     )
+
+
+def test_packing_does_not_come_between_a_softmax_and_its_product():
+    b = atoll.Builder()
+    scores, values = b.input("scores", (4, 99, 99)), b.input("values", (4, 5, 99))
+    graph = b.build(b.node("BATCH_MATMUL", b.softmax(scores), values, adj_y=True))
+    net, inputs = atoll.compile(graph, devices=["cpu"], cache=False), noise(graph, 0)
+    labels = [kernel.label for kernel in net.profile(runs=1).kernels]
+    assert labels[0] == labels[-1] == "BATCH_MATMUL" and set(labels[1:-1]) == {"SOFTMAX"}
+    np.testing.assert_allclose(net.run(*inputs)[0], on_reference(graph).run(*inputs)[0], atol=1e-5)

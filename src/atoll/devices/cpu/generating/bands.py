@@ -34,6 +34,31 @@ class BandChain(NamedTuple):
         ]
 
 
+def cleared(launches: Sequence[Launch]) -> list[Launch]:
+    """A small launch that parts a large one from its reader would end their band, so it moves ahead.
+
+    Attention's values are packed between its softmax and its second product, for one.
+    """
+    order = list(launches)
+    if any(launch.stale for launch in order):  # They read sizes that are not among their views.
+        return order
+    for place in range(1, len(order) - 1):
+        large, small = (launch.views[-1] for launch in order[place - 1 : place + 1])
+        if 4 * small.size < large.size and {large.buffer, small.buffer} <= _touched(order[place + 1]):
+            while place and _unrelated(order[place - 1], order[place]):
+                order[place - 1], order[place] = order[place], order[place - 1]
+                place -= 1
+    return order
+
+
+def _touched(launch: Launch) -> set[Storage]:
+    return {view.buffer for view in launch.views if view.buffer.data is None}
+
+
+def _unrelated(one: Launch, other: Launch) -> bool:
+    return not (one.jumps_to or one.lands or other.jumps_to or other.lands or _touched(one) & _touched(other))
+
+
 def chains(launches: Sequence[Launch]) -> Iterator[BandChain]:
     """For each axis of the first launch, ever longer runs from it."""
     for first in range(launches[0].kernel.free):

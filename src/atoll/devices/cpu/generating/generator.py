@@ -12,6 +12,7 @@ import numpy as np
 from llvmlite import ir
 
 from atoll.devices.cpu.generating import machine
+from atoll.devices.cpu.generating.bands import cleared
 from atoll.devices.cpu.generating.batches import Batch, cycles_of, has_no_bound
 from atoll.devices.cpu.generating.costs import CYCLES_PER_SECOND, SLICE, Costs
 from atoll.devices.cpu.generating.entry import driver_image
@@ -51,7 +52,8 @@ def schedule(graph: Graph, target: type[Vectors], options: Options, control: Con
         worthwhile = min(max(int(work / _WORTH_A_THREAD), 1), MAX_THREADS)
         threads = min(threads, worthwhile)
         most = worthwhile if threads > 1 else 1  # A package may meet more cores than it was cut for.
-    for batch in TaskCutter(target, threads, with_stops(lowering.launches), options.fuse).batches():
+    launches = cleared(with_stops(lowering.launches))
+    for batch in TaskCutter(target, threads, launches, options.fuse).batches():
         control.check()
         batches.append(batch)
     return Schedule(batches, lowering.faults, min(most, max((batch.tasks for batch in batches), default=1)))
