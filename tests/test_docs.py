@@ -52,6 +52,7 @@ def test_python_examples(page, python, tmp_path):
 
 
 @pages_with("console")
+@pytest.mark.slow
 def test_command_examples(page, python):
     commands = [c for _, code in blocks(page, "console") for c in re.findall(r"^\$ (atoll .*)", code, re.M)]
     assert commands, "a console block shows atoll commands, each after '$ '"

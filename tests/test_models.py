@@ -85,6 +85,7 @@ CHECKS = {
         if "known_answers" in corpus.manifest().get(name, ["known_answers"])
     ],
 )
+@pytest.mark.slow
 def test_gives_the_known_answers(name):
     net, answers = compiled(name), corpus.manifest()[name]["known_answers"]
     results = [net.run(*agreement.known_inputs(name, answer)) for answer in answers]

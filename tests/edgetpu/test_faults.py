@@ -50,6 +50,7 @@ CASES = [("usb", kind, complete) for kind in stick.FAULTS for complete in (True,
 
 
 @pytest.mark.parametrize(("bus", "kind", "complete"), CASES + [("pci", kind, True) for kind in card.FAULTS])
+@pytest.mark.slow
 def test_a_fault_at_each_transfer(machine, bus, kind, complete):
     coral, failures = machine.plug(bus), 0
     with atoll.open_device(**WATCHDOG, descriptor_mode=not complete) as handle:

@@ -48,6 +48,7 @@ def payload(record):
 @pytest.mark.parametrize(
     "path", sorted(FOLDER.glob("*.jsonl")) or [None], ids=lambda path: path and path.stem
 )
+@pytest.mark.slow
 def test_recording(path, machine, monkeypatch):
     if path is None:
         assert "ATOLL_TRACES" not in os.environ, f"there is no .jsonl file in {FOLDER}"

@@ -52,6 +52,7 @@ def scene(random, count, spread):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_against_litert(settings, quantized, spread):
     random = np.random.default_rng(2)
     graph = detector(scene(random, 700, spread), 4, quantized, **settings)

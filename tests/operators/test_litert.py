@@ -15,6 +15,7 @@ def test_reference_agrees_with_litert(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.slow
 def test_generated_code_gives_the_bits_of_the_reference(case):
     """The devices are named, so that a fault in the code generator is raised and not worked around."""
     assert_agree(case.run(["cpu", "reference"]), case.evaluate(), case.outputs)

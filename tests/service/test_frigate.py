@@ -127,6 +127,7 @@ def test_yolo_as_it_is_cut_for_the_coral(service, camera):
     ],
 )
 @pytest.mark.parametrize("kind", ["centres", "corners"])
+@pytest.mark.slow
 def test_frigate_and_the_command_line_find_the_same(service, camera, tmp_path, capsys, kind, stored):
     model = yolos.model(kind, keypoints=2, stored=stored)
     found = camera(service, "yolo", model, "yologeneric").detect(np.full((1, *yolos.SIZE, 3), 204, np.uint8))
