@@ -2,6 +2,7 @@
 
 import mmap
 import pickle
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -206,8 +207,15 @@ def test_reads_end_with_the_output_whatever_its_size(machine, size, device, opti
 
 
 def test_opening_does_not_sleep(machine, monkeypatch):
-    stick, card, slept = machine.plug(mode="dfu"), machine.plug("pci"), []
-    monkeypatch.setattr(time, "sleep", slept.append)
+    stick, card, slept, sleep = machine.plug(mode="dfu"), machine.plug("pci"), [], time.sleep
+    bystanders = set(threading.enumerate()) - {threading.current_thread()}
+
+    def noted(seconds):
+        if threading.current_thread() not in bystanders:
+            slept.append(seconds)
+        sleep(seconds)  # Closing counts its patience in pauses, so they must be real.
+
+    monkeypatch.setattr(time, "sleep", noted)
     with atoll.open_device(stick.path, dfu_firmware=machine.firmware), atoll.open_device(card.path):
         assert slept == []
 
