@@ -74,6 +74,16 @@ def test_editing_the_source_changes_its_stamp(tmp_path):
     assert len(set(marks)) == 2
 
 
+def test_installing_other_source_changes_the_stamp(tmp_path):
+    record = tmp_path / f"atoll-{atoll.__version__}.dist-info" / "RECORD"
+    record.parent.mkdir()
+    marks = []
+    for digest in "aba":
+        record.write_text(f"atoll/passes/order.py,sha256={digest},10")
+        marks.append(cache.source_stamp.__wrapped__(str(tmp_path / "atoll")))
+    assert marks[0] == marks[2] != marks[1]
+
+
 def test_changed_content_misses_even_with_the_same_size_and_time(model):
     before = model.stat()
     assert not hit(model)

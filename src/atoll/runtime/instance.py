@@ -15,6 +15,7 @@ from atoll.devices.protocol import Buffer, Control, Program, Runner
 from atoll.devices.registry import HOST
 from atoll.runtime.arrays import Array, Inputs, Out, allocate, fit_out, overlap, preferred_layout, usable
 from atoll.runtime.request import Request
+from atoll.runtime.scheduler import SCHEDULER
 from atoll.runtime.stages import HostStage, UnitStage
 
 if TYPE_CHECKING:
@@ -233,6 +234,15 @@ class Instance:
             places.append(array)
             direct.append(array if safe else None)
         return places, direct
+
+    def slots(self, narrow: bool) -> int:
+        """How many submitted requests of one priority run at once."""
+        if self.plan.states:
+            return 1
+        on_host = max(1, SCHEDULER.cores // (1 if narrow else self.whole.width or 1))
+        units = sum(len(stage.ready()) for stage in self.accelerated)
+        # One more than the accelerators, so that the next request is prepared while they work.
+        return max(on_host, units + 1)
 
     def book(self, request: Request) -> None:
         """Give a request its place on its first device, before it has a thread."""

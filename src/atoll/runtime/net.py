@@ -22,9 +22,9 @@ from atoll.errors import DeviceError, InputError
 from atoll.runtime import arrays
 from atoll.runtime.arrays import CLOSED, Array, Inputs, Out, OutArgument, whole_number
 from atoll.runtime.instance import Instance, Misfit, Shapes
-from atoll.runtime.request import Line, Priority, Request, Times, declared, nanoseconds, priority_level
-from atoll.runtime.scheduler import SCHEDULER
-from atoll.runtime.seat import Seat, Seated
+from atoll.runtime.outage import Outage
+from atoll.runtime.request import Priority, Request, Times, declared, nanoseconds, priority_level
+from atoll.runtime.seat import Seat, Seated, SharedSeat
 from atoll.runtime.stages import LOW
 from atoll.store.source import Source
 from atoll.system.forks import survive_fork
@@ -41,8 +41,6 @@ if TYPE_CHECKING:
     from atoll.runtime.weights import WeightStore
     from atoll.store.signing import Key
 
-WARNING_INTERVAL = 60.0  # A device that keeps failing and healing is not worth a warning each time.
-
 Result = TypeVar("Result")
 Work = Callable[[Instance, Inputs, Out, Request], Result]
 
@@ -50,7 +48,7 @@ Work = Callable[[Instance, Inputs, Out, Request], Result]
 class Net(Seated):
     """A model that is ready to run, from any number of threads. `atoll.compile` makes it."""
 
-    _fallen = _noted_slow = False
+    _noted_slow = False
     _resizable = False  # Whether inputs may have other shapes than their signatures allow.
     _rhythm: Rhythm | None = None
 
@@ -82,15 +80,15 @@ class Net(Seated):
         self._others: dict[None, Variants] = {}  # Made on first use, by whichever thread comes first.
         self.inputs, self.outputs = first.inputs, first.outputs
         self.plan, self.from_cache = first.plan.outline(), first.plan.from_cache
-        self._warned_at: float | None = None
+        self._outage = Outage()
         self._queues: dict[None, Queue] = {}  # Made on first use, by whichever thread comes first.
         self._seats: WeakValueDictionary[int, Seat] = WeakValueDictionary()
-        self._seat = self._new_seat()
+        kind = Seat if first.plan.states else SharedSeat
+        self._seat = self._kept(kind(first.plan.states, len(first.outputs)))
         self.forget_threads()
         survive_fork(self)
 
     def forget_threads(self) -> None:
-        self._compiling = Line()
         self._latest: dict[int, Request] = {}  # Of each thread.
 
     def run_timed(
@@ -169,7 +167,7 @@ class Net(Seated):
 
         first, narrow = self._opened(), self._options.preference == "throughput"
         return self._queues.get(None) or self._queues.setdefault(
-            None, Queue(self._max_queued, partial(_slots, first, narrow), bool(first.plan.states))
+            None, Queue(self._max_queued, partial(first.slots, narrow), bool(first.plan.states))
         )
 
     def _perform(self, inputs: Inputs, out: Out, request: Request) -> list[np.ndarray]:
@@ -221,12 +219,12 @@ class Net(Seated):
             old.withdraw()
         for seat in self._all_seats():
             with seat.lock:
-                seat.quick = None
+                seat.slow_down()
 
     @property
     def on_fallback(self) -> bool:
         """Whether the last request went to the fallback, and not to the devices of `plan`."""
-        return self._fallen
+        return self._outage.lasts
 
     @property
     def origin(self) -> tuple[Source, Options]:
@@ -338,12 +336,10 @@ class Net(Seated):
     def _serve(self, seat: Seat, inputs: Inputs, out: Out, request: Request) -> list[np.ndarray]:
         with (presence := allocate_lock()):
             request.adopt(presence)
-            if seat is self._seat and not seat.initial:  # With no state, its runs need not take turns.
+            if isinstance(seat, SharedSeat):
                 instance, results = self._answer(Instance.run_pooled, inputs, out, request)
                 request.commit()
-                if self._max_idle and not seat.lock.locked() and self._is_quick(instance):
-                    with seat.lock:
-                        self._offer_fast_path(seat, instance)
+                self._offer_fast_path(seat, instance)
                 return results
             self._latest[request.thread] = request
             seat.line.wait(presence, request)
@@ -352,17 +348,14 @@ class Net(Seated):
                 self._offer_fast_path(seat, instance)
                 return results
 
-    def _is_quick(self, instance: Instance) -> bool:
-        """Whether its runs are too brief for the scheduler, and nothing about them is logged or booked."""
+    def _offer_fast_path(self, seat: Seat, instance: Instance) -> None:
+        """It is for runs that are too brief for the scheduler, and of which nothing is logged or booked."""
         plain = self._level < LOW and self._rhythm is None and self._options.verbosity < 2
         plain = plain and not instance.plan.bounds  # Its workspaces do not check their arguments.
-        return plain and instance.whole.brief and instance.on_host and not self._fallen and bool(self._first)
-
-    def _offer_fast_path(self, seat: Seat, instance: Instance) -> None:
-        if self._is_quick(instance):
+        if plain and instance.whole.brief and instance.on_host and not self._outage.lasts and self._first:
             seat.speed_up(instance)
         else:
-            seat.quick = None
+            seat.slow_down()
 
     def _answer(
         self, work: Work[Result], inputs: Inputs, out: Out, request: Request
@@ -372,14 +365,14 @@ class Net(Seated):
         instance = self._instance(inputs, request)
         try:
             instance, result = self._fitted(work, instance, inputs, out, request)
-            if self._fallen:
-                self._fallen = False
-                logs.logger("runtime").info("the device is answering again")
+            if self._outage.lasts:
+                self._outage.end()
         except DeviceError as error:
             if instance.fallback is None:
                 raise
-            self._warn(str(error))
-            result = work(instance := self._spare(instance, request), inputs, out, request)
+            self._outage.begin(str(error))
+            instance = self._outage.spare(instance, self._load, self._options.timeout, request)
+            result = work(instance, inputs, out, request)
         if self._options.verbosity >= 2:
             message = "request: %.6f s queued, %.6f s on devices, %.6f s in all"
             logs.logger("runtime").debug(message, *request.times())
@@ -396,15 +389,6 @@ class Net(Seated):
                 misfit = error.with_traceback(None)
             instance = self._variants().instead(misfit, instance, _shapes(inputs), self._reload, request)
             instance.used = request.created
-
-    def _warn(self, reason: str) -> None:
-        fallen, self._fallen = self._fallen, True
-        now = time.monotonic()
-        if not fallen and (self._warned_at is None or now - self._warned_at > WARNING_INTERVAL):
-            self._warned_at = now
-            logs.logger("runtime").warning(
-                "%s; falling back to the CPU until the device is ready again", reason
-            )
 
     # Its instances and seats.
 
@@ -449,28 +433,13 @@ class Net(Seated):
             with (presence := allocate_lock()):
                 request.adopt(presence)
                 instance = self._variants().instance(shapes, self._reload, request)
-        seat = Seat(instance.plan.states, len(instance.outputs))
-        self._seats[id(seat)] = seat
-        stream = Stream(self, seat, 0)
+        stream = Stream(self, self._kept(Seat(instance.plan.states, len(instance.outputs))), 0)
         stream.inputs, stream.outputs = ports = instance.ports(shapes)
         vars(stream).update(_check=partial(self._check_against, *ports))
         return stream
 
     def _reload(self, options: Options, control: Control) -> Instance:
         return self._load(self._model(), options, control)
-
-    def _spare(self, instance: Instance, request: Request) -> Instance:
-        if instance.spare is None and instance.fallback:
-            with (place := allocate_lock()):
-                self._compiling.wait(place, request)
-                # No deadline stops this, or a camera with a short one would never get its fallback.
-                control, (source, options) = Deadline(self._options.timeout), instance.fallback
-                spare = instance.spare or self._load(source, options, control)
-                if spare.plan.bounds:  # A twin is another model, which this net could not give more room.
-                    spare = self._load(source, options._replace(bounded=False), control)
-                instance.spare = spare
-        assert instance.spare is not None
-        return instance.spare
 
     def _load(self, source: Source, options: Options, control: Control) -> Instance:
         plan, programs = load_plan(source, options, control)
@@ -499,7 +468,9 @@ class Net(Seated):
 
     def _new_seat(self, like: Seat | None = None) -> Seat:
         first = self._opened()
-        seat = like.copy() if like else Seat(first.plan.states, len(first.outputs))
+        return self._kept(like.copy() if like else Seat(first.plan.states, len(first.outputs)))
+
+    def _kept(self, seat: Seat) -> Seat:
         self._seats[id(seat)] = seat
         return seat
 
@@ -509,16 +480,6 @@ class Net(Seated):
 
 def _shapes(inputs: Inputs) -> Shapes:
     return tuple([array.shape for array in inputs])
-
-
-def _slots(instance: Instance, narrow: bool) -> int:
-    """How many submitted requests of one priority run at once."""
-    if instance.plan.states:
-        return 1
-    on_host = max(1, SCHEDULER.cores // (1 if narrow else instance.whole.width or 1))
-    units = sum(len(stage.ready()) for stage in instance.accelerated)
-    # One more than the accelerators, so that the next request is prepared while they work.
-    return max(on_host, units + 1)
 
 
 def _unpickled(

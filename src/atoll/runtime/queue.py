@@ -16,10 +16,10 @@ from weakref import WeakValueDictionary, ref
 from atoll.devices.protocol import NEVER
 from atoll.errors import DeviceError, InputError
 from atoll.runtime.arrays import CLOSED
-from atoll.runtime.request import LOOK_SECONDS, MAIN_THREAD, open_gate
-from atoll.runtime.threads import ALARMS, WORKERS
+from atoll.runtime.request import open_gate
 from atoll.runtime.ticket import Ticket
-from atoll.system.forks import survive_fork
+from atoll.system.forks import LOOK_SECONDS, MAIN_THREAD, survive_fork
+from atoll.system.threads import ALARMS, WORKERS
 
 EXIT_SECONDS = 5.0
 

@@ -7,7 +7,6 @@ the scheduler, counts only while such a lock is held, and whoever waits behind i
 
 from __future__ import annotations
 
-import sys
 from _thread import LockType, allocate_lock, get_ident  # Importing `threading` would slow each start.
 from collections import deque
 from collections.abc import Callable
@@ -17,29 +16,15 @@ from time import monotonic_ns, sleep
 from atoll.devices.protocol import NEVER, PRIORITIES, Control, Rhythm, Unit
 from atoll.errors import DeadlineError, Error, InputError
 from atoll.records import Record
-from atoll.system.forks import survive_fork
+from atoll.system.forks import LOOK_SECONDS, MAIN_THREAD
 
 # Python runs signal handlers only between bytecodes, so the main thread leaves generated code this often.
 SIGNAL_INTERVAL = 50_000_000
-LOOK_SECONDS = 0.05  # How often a waiting thread looks for itself, in case its wake-up was lost.
 
 Priority = str | int
 Failure = tuple[type[BaseException], str]  # Not an exception, whose traceback would hold the request.
 
 _LEVELS = {name: level for level, name in enumerate(PRIORITIES)}
-
-
-class _MainThread:
-    """The one that signals interrupt."""
-
-    ident = sys.modules["threading"].main_thread().ident if "threading" in sys.modules else get_ident()
-
-    def forget_threads(self) -> None:
-        self.ident = get_ident()
-
-
-MAIN_THREAD = _MainThread()
-survive_fork(MAIN_THREAD)
 
 
 def priority_level(priority: object) -> int:

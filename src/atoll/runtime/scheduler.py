@@ -32,7 +32,7 @@ _LEVEL = attrgetter("level")
 
 
 def _set_alarm(key: Hashable, when: int, callback: Callable[[], None]) -> None:
-    from atoll.runtime.threads import ALARMS
+    from atoll.system.threads import ALARMS
 
     ALARMS.set(key, when, callback)
 

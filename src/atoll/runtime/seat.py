@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from _thread import allocate_lock
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,7 +29,7 @@ class Seat:
 
     def __init__(self, initial: States, outputs: int) -> None:
         self.initial, self.sides = initial, _fresh_sides(initial)
-        self.quick: Runner | None = None  # The workspace, while it may be called with no request.
+        self._quick: Runner | None = None  # The workspace, while it may be called with no request.
         self._held: tuple[Instance, Runner] | None = None
         self._count, self._new_outputs = outputs, (None,) * outputs
         self.forget_threads()
@@ -38,16 +39,16 @@ class Seat:
         self.lock = allocate_lock()
         self.line = Line()  # Requests wait here and not for the lock, which knows no deadline.
 
-    def run_quickly(self, inputs: tuple, out: tuple | None) -> list[np.ndarray] | None:
+    def run_quickly(self, inputs: tuple, out: Sequence | None) -> list[np.ndarray] | None:
         """The fast path: no request, no scheduler, and no checks but the workspace's own, or else None."""
         with self.lock:
-            runner = self.quick
-            if runner is None:
+            if (runner := self._quick) is None:
                 return None
             before, after = self.sides
             if not before:
                 return runner(inputs, out, None)
-            results = runner(inputs + before, (self._new_outputs if out is None else out) + after, None)
+            places = self._new_outputs + after if out is None else (*out, *after)
+            results = runner(inputs + before, places, None)
             if results is not None:
                 self.sides = after, before
                 del results[self._count :]
@@ -84,11 +85,15 @@ class Seat:
         if not self._held or self._held[0] is not instance:
             self.release()
             self._held = instance, instance.workspace()
-        self.quick = self._held[1]
+        self._quick = self._held[1]
+
+    def slow_down(self) -> None:
+        self._quick = None
 
     def release(self) -> None:
         """Give the workspace back to its pool."""
-        held, self._held, self.quick = self._held, None, None
+        self.slow_down()
+        held, self._held = self._held, None
         if held:
             held[0].give_back(held[1])
 
@@ -99,6 +104,30 @@ class Seat:
 
     def assign(self, values: Sequence[np.ndarray], previous: Sequence[np.ndarray] | None = None) -> None:
         self.sides = _side(values), self.sides[1] if previous is None else _side(previous)
+
+
+class SharedSeat(Seat):
+    """That of a net with no state. Its runs need not take turns, so each takes a workspace from the pool."""
+
+    _idle: deque[Runner] | None = None
+
+    def run_quickly(self, inputs: tuple, out: Sequence | None) -> list[np.ndarray] | None:
+        if not (idle := self._idle):
+            return None
+        try:
+            runner = idle.pop()
+        except IndexError:  # Another thread took the last.
+            return None
+        try:
+            return runner(inputs, out, None)
+        finally:
+            idle.append(runner)
+
+    def speed_up(self, instance: Instance) -> None:
+        self._idle = instance.idle
+
+    def slow_down(self) -> None:
+        self._idle = None
 
 
 def _fresh_sides(initial: States) -> tuple[Side, Side]:
@@ -141,19 +170,16 @@ class Seated:
         `out` is a list with, for each output, an array to fill or None. `timeout` is in seconds.
         """
         seat = self._seat
-        quick = seat.quick and timeout is None and priority is None and not seat.lock.locked()
-        if quick and (out is None or apart(inputs, out)):
-            results = seat.run_quickly(inputs, None if out is None else tuple(out))
+        plain = timeout is None and priority is None
+        if plain and (out is None or apart(inputs, out)):
+            results = seat.run_quickly(inputs, out)  # type: ignore[arg-type]
             if results is not None:
                 return results
         arrays, places = self._check(inputs, out)
-        if (
-            quick
-            and out is None
-            and arrays is not inputs
-            and (results := seat.run_quickly(tuple(arrays), None))
-        ):
-            return results
+        if plain and out is None and arrays is not inputs:
+            results = seat.run_quickly(tuple(arrays), None)
+            if results is not None:
+                return results
         return self._serve(seat, arrays, places, self._request(priority, timeout))
 
     def reset(self) -> None:

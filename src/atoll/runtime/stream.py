@@ -36,11 +36,11 @@ class Stream(Seated):
         _, out = self._check(given, outputs)
         if not all(isinstance(array, np.ndarray) for array in given):
             raise InputError("only NumPy arrays can be bound; net.allocate makes them")
-        places, run_quickly = None if out is None else tuple(out), self._seat.run_quickly
+        run_quickly = self._seat.run_quickly
         direct = apart(given, [array for array in out or () if array is not None])
 
         def call() -> list[np.ndarray]:
-            return (direct and run_quickly(given, places)) or self.run(*given, out=out)
+            return (direct and run_quickly(given, out)) or self.run(*given, out=out)
 
         return call
 

@@ -16,7 +16,7 @@ from atoll.errors import Error, InputError
 from atoll.runtime.arrays import Array, Out, overlap
 from atoll.runtime.request import Request, Times
 from atoll.runtime.scheduler import SCHEDULER
-from atoll.runtime.threads import WORKERS
+from atoll.system.threads import WORKERS
 
 HAND_OVER_SECONDS = 50e-6
 

@@ -18,9 +18,9 @@ from atoll.runtime.arrays import CLOSED
 from atoll.runtime.capacities import ShapeHistory, attempts, rounded
 from atoll.runtime.instance import Instance, Misfit, Shapes
 from atoll.runtime.request import Line, Request
-from atoll.runtime.threads import WORKERS
 from atoll.sizing import Room, Unbounded
 from atoll.system.forks import survive_fork
+from atoll.system.threads import WORKERS
 
 Load = Callable[[Options, Request], Instance]
 Make = Callable[[Request], Instance]

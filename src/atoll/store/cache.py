@@ -12,7 +12,6 @@ import os
 import struct
 import sys
 from collections.abc import Iterator, Mapping
-from functools import cache
 
 import numpy as np
 from xxhash import xxh3_128_digest
@@ -21,7 +20,7 @@ from atoll.devices.protocol import Artifact
 from atoll.errors import InputError
 from atoll.store.sections import ALIGNMENT, CHECKSUM_BYTES, Bytes, as_bytes, checksum, chunks
 from atoll.store.shelves import Folder, OpenFile, Shelf, limit, report
-from atoll.version import __version__
+from atoll.version import source_stamp
 
 MOST_OLD_PACKS = 6  # That one entry draws on.
 WORTH_A_PACK = 4096  # Bytes that an old pack must save.
@@ -34,17 +33,6 @@ MAX_ENTRY_BYTES = 256 << 20
 # A pack starts with a count, and the checksum and offset of that many of its sections.
 _COUNT, _LISTED = struct.Struct("<Q"), struct.Struct(f"<{CHECKSUM_BYTES}sQ")
 _MOST_LISTED = 2048
-_SOURCE_FOLDERS = (
-    "compiler",
-    "devices",
-    "formats",
-    "graph",
-    "operators",
-    "passes",
-    "store",
-    "system",
-    "tasks",
-)
 
 Place = tuple[str, int]  # A pack's name and an offset.
 
@@ -189,17 +177,3 @@ def _same(one: memoryview, other: memoryview) -> bool:
     # `startswith` compares at the speed of memory, which `==` on a memoryview does not.
     pairs = zip(chunks(one), chunks(other), strict=True)
     return one is other or (len(one) == len(other) and all(bytes(a).startswith(b) for a, b in pairs))
-
-
-@cache
-def source_stamp(root: str = os.path.dirname(os.path.dirname(__file__))) -> str:
-    """This changes whenever atoll's own source is edited, and reads none of it."""
-    # A frozen or zipped program has no source to edit, and its version says all.
-    folders, total = [path for part in _SOURCE_FOLDERS if os.path.isdir(path := f"{root}/{part}")], 0
-    for folder in folders:
-        for entry in os.scandir(folder):
-            if entry.name.endswith(".py"):
-                total += (entry.stat().st_mtime_ns + 1) * entry.stat().st_size
-            elif entry.name != "__pycache__" and entry.is_dir():
-                folders.append(entry.path)
-    return f"{__version__}-{total:x}"

@@ -12,6 +12,7 @@ from typing import Protocol
 from weakref import WeakValueDictionary
 
 IMPORT_PATIENCE = 30.0  # Seconds, after which an import is taken to be waiting for the fork itself.
+LOOK_SECONDS = 0.05  # How often a waiting thread looks for itself, in case its wake-up was lost.
 
 
 class Threaded(Protocol):
@@ -32,6 +33,19 @@ def survive_fork(owner: Threaded) -> None:
 def hold_over_fork(lock: LockType) -> None:
     """Make each fork wait for whoever has this lock, which guards something that cannot be made anew."""
     _guards.append(lock)
+
+
+class _MainThread:
+    """The one that signals interrupt."""
+
+    ident = sys.modules["threading"].main_thread().ident if "threading" in sys.modules else get_ident()
+
+    def forget_threads(self) -> None:
+        self.ident = get_ident()
+
+
+MAIN_THREAD = _MainThread()
+survive_fork(MAIN_THREAD)
 
 
 def _imports_for_atoll(frame: FrameType | None) -> bool:

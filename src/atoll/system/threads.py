@@ -1,4 +1,4 @@
-"""The runtime's own Python threads. They start when needed, sleep when idle, and end with the process.
+"""atoll's own Python threads. They start when needed, sleep when idle, and end with the process.
 
 Signals never interrupt them, so they do whatever must not be left half done. Handing them something is one
 `put`, which an interrupt cannot split.
@@ -14,12 +14,11 @@ from queue import Empty, SimpleQueue
 from time import monotonic_ns
 from typing import TypeVar
 
-from atoll.devices.protocol import NEVER
 from atoll.errors import DeviceError
-from atoll.runtime.request import LOOK_SECONDS, MAIN_THREAD
-from atoll.system.forks import survive_fork
+from atoll.system.forks import LOOK_SECONDS, MAIN_THREAD, survive_fork
 
 IDLE_SECONDS = 10.0
+_NEVER = 2**63 - 1
 
 Task = Callable[[], object]
 Result = TypeVar("Result")
@@ -41,9 +40,8 @@ class Workers:
     def start(self, task: Task) -> None:
         if not self._idents:
             try:
-                start_new_thread(
-                    self._add_thread, ()
-                )  # `Thread.start` takes locks, so another thread calls it.
+                # `Thread.start` takes locks, so another thread calls it.
+                start_new_thread(self._add_thread, ())
             except RuntimeError as error:
                 raise DeviceError(f"no thread can be started for the request ({error}); use run") from None
         self._tasks.put(task)
@@ -124,18 +122,18 @@ class Alarms:
         self._changes.put((key, when, callback))
 
     def clear(self, key: Hashable) -> None:
-        self.set(key, NEVER, None)
+        self.set(key, _NEVER, None)
 
     def _serve(self) -> None:
         if not self._served.acquire(False):
             return
         pending: dict[Hashable, tuple[int, Task]] = {}
-        soonest = NEVER
+        soonest = _NEVER
         while True:
             soonest = self._next_change(pending, soonest)
             if (now := monotonic_ns()) >= soonest:
                 self._ring(pending, now)
-                soonest = min((when for when, _ in pending.values()), default=NEVER)
+                soonest = min((when for when, _ in pending.values()), default=_NEVER)
 
     def _next_change(self, pending: dict[Hashable, tuple[int, Task]], soonest: int) -> int:
         with suppress(Empty):
