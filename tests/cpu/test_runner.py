@@ -1,5 +1,6 @@
 """The generated CPython function that checks a run's arguments, and the threads behind it."""
 
+import gc
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -97,11 +98,12 @@ def test_no_way_out_leaks_or_loses_a_reference(program):
 
     watched = X, INDICES, out, wrong, stop, inputs, outputs, X.dtype, np.ndarray, run.__self__, None
     every_way()
+    gc.collect()  # Earlier tests' garbage holds any number of references to None.
     before = np.array([sys.getrefcount(each) for each in watched])
-    for _ in range(300):
+    for _ in range(2000):
         every_way()
-    # The collector may free a few of the test's own frames meanwhile. A fault would show once a turn.
-    assert np.abs([sys.getrefcount(each) for each in watched] - before).max() < 100
+    # Other threads may end meanwhile, and frames be freed. A fault would show once a turn.
+    assert np.abs([sys.getrefcount(each) for each in watched] - before).max() < 700
     made = weakref.ref(run(inputs, None, None)[1])
     assert made() is None
 

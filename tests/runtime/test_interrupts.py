@@ -78,16 +78,25 @@ class Nets:
 
 @pytest.fixture
 def interrupt():
+    armed = False
+
+    def ring(*_):
+        if armed:
+            raise KeyboardInterrupt
+
     def until_interrupted(work):
+        nonlocal armed
         try:
+            armed = True
             signal.setitimer(signal.ITIMER_REAL, random.uniform(5e-5, 1e-3), 0.05)
             while True:
                 work()
         except KeyboardInterrupt:
+            armed = False  # The timer repeats, in case a finalizer swallows one, and may be due again.
             signal.setitimer(signal.ITIMER_REAL, 0)
 
     random.seed(0)
-    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    before = signal.signal(signal.SIGALRM, ring)
     yield until_interrupted
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, before)

@@ -74,9 +74,9 @@ def test_ctrl_c_ends_a_run(paused):
         other = fake_net(held(Doubler()), threads=1000).submit(number(1), priority="high")
         until(other.running)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     out = np.ones((2000, 2000), np.float32)
     try:
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         net.run(net.allocate("x"), out=[out])
     except KeyboardInterrupt:
         print("interrupted", out[-1, -1])
