@@ -11,6 +11,7 @@ import itertools
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,11 +25,11 @@ from atoll.passes.order import specialise
 from atoll.system.processor import processor_name
 from benchmarks import networks
 from benchmarks.peak import peak
-from benchmarks.peers import peers
+from benchmarks.peers import contenders, peers
 from benchmarks.timing import alternate
 from tests import agreement, corpus
 
-MOST = 10  # No model counts for more than this in the mean.
+MOST = 4  # No model counts for more than this in the mean.
 
 
 class Case(NamedTuple):
@@ -47,21 +48,27 @@ def corpus_cases(wanted: Callable[[str], bool]) -> Iterator[Case]:
         )
 
 
+def file_case(path: Path) -> Case:
+    """Any model, on seeded noise."""
+    model, random = atoll.load(path), np.random.default_rng(0)
+    inputs = [(random.random(x.shape) * (100 if x.quantized else 1)).astype(x.dtype) for x in model.inputs]
+    products = [
+        node for node in specialise(model).nodes if isinstance(operators.lookup(node.operator), Product)
+    ]
+    integer = any(node.input(1).quantized for node in products)
+    return Case(path.stem, path, inputs, sum(map(operators.work, products)), integer)
+
+
+def folder_cases(folder: Path, wanted: Callable[[str], bool]) -> Iterator[Case]:
+    return (file_case(path) for path in sorted(folder.glob("*.tflite")) if wanted(path.stem))
+
+
 def built_cases(wanted: Callable[[str], bool]) -> Iterator[Case]:
     with tempfile.TemporaryDirectory() as folder:
         for network, dtype in itertools.product(networks.NETWORKS, ("float32", "int8")):
             if wanted(name := f"{network}_{dtype}"):
-                graph, path = networks.build(network, dtype), Path(folder, f"{name}.tflite")
-                graph.save(path)
-                noise = np.random.default_rng(0).normal(
-                    0, 1 if dtype == "float32" else 30, graph.inputs[0].shape
-                )
-                macs = sum(
-                    operators.work(node)
-                    for node in specialise(graph).nodes
-                    if isinstance(operators.lookup(node.operator), Product)
-                )
-                yield Case(name, path, [noise.astype(dtype)], macs, dtype == "int8")
+                networks.build(network, dtype).save(path := Path(folder, f"{name}.tflite"))
+                yield file_case(path)
 
 
 def main() -> None:
@@ -71,8 +78,9 @@ def main() -> None:
     parser.add_argument("--target", choices=TARGET_NAMES, default=targets_here()[0])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--built", action="store_true", help="made-up networks in place of the corpus")
+    parser.add_argument("--folder", type=Path, help="of .tflite files, in place of the corpus")
     options = parser.parse_args()
-    if not options.built and not corpus.manifest():
+    if not (options.built or options.folder) and not corpus.manifest():
         parser.error(f"the corpus is not at {corpus.ROOT}; set ATOLL_SHARED to its folder")
     peaks = {integer: peak(options.target, integer) for integer in (True, False)}
     print(f"{processor_name()}, {options.target}, threads: {options.threads}")
@@ -82,8 +90,10 @@ def main() -> None:
     )
     ratios = []
     cases = built_cases if options.built else corpus_cases
+    if options.folder:
+        cases = partial(folder_cases, options.folder)
     for name, path, inputs, macs, integer in cases(lambda name: any(part in name for part in options.names)):
-        others = peers(path, inputs, options.threads)
+        others = contenders(peers(path, inputs, options.threads))
         with atoll.compile(path, threads=options.threads, target=options.target) as net:
             calls = [lambda: net.run(*inputs), *others.values()]  # noqa: B023
             times = alternate(calls, options.rounds, rest=0.02 * (options.threads > 1))
@@ -93,6 +103,8 @@ def main() -> None:
         share = macs / medians[0] / peaks[integer] / options.threads
         cells = name, f"{medians[0] * 1e3:.3g}", list(others)[best - 1], f"{medians[best] * 1e3:.3g}"
         print(f"| {' | '.join(cells)} | {ratios[-1]:.2f} | {share:.0%} |", flush=True)
+    if not ratios:
+        parser.error("no model has such a name")
     mean = statistics.geometric_mean(min(ratio, MOST) for ratio in ratios)
     print(f"\nGeometric mean over {len(ratios)} models: {mean:.2f}. Least: {min(ratios):.2f}.")
 

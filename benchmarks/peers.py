@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
-from benchmarks.timing import Call
+from benchmarks.timing import Call, seconds
+
+_HOPELESS = 2  # Times the fastest peer's time.
 
 
 def litert(path: Path, inputs: list[np.ndarray], threads: int, latest: bool = False) -> Call:
@@ -55,3 +57,9 @@ def peers(path: Path, inputs: list[np.ndarray], threads: int) -> dict[str, Call]
     with contextlib.suppress(RuntimeError):
         found["OpenVINO"] = openvino(path, inputs, threads)
     return found
+
+
+def contenders(calls: dict[str, Call]) -> dict[str, Call]:
+    """Less those that a few calls show to be far from the fastest, which would take most of the timing."""
+    times = {name: min(seconds(call) for _ in range(4)) for name, call in calls.items()}
+    return {name: calls[name] for name, time in times.items() if time < _HOPELESS * min(times.values())}
