@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 
 import numpy as np
-from llvmlite import ir
 
 from atoll.devices.cpu.generating import machine
 from atoll.devices.cpu.generating.targets import TARGETS
+from atoll.devices.fusion.language import ir
 from atoll.system.memory import executable_memory
 from benchmarks.timing import seconds
 

@@ -3,11 +3,11 @@
 import re
 
 import numpy as np
-from llvmlite import ir
 
 import atoll
 from atoll.devices.cpu.generating import generator
 from atoll.devices.fusion import llvm
+from atoll.devices.fusion.language import ir
 from atoll.devices.protocol import NEVER, Control, Options
 from atoll.passes.order import specialise
 

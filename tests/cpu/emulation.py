@@ -8,10 +8,9 @@ LLVM itself splits the wide vectors.
 import functools
 
 import numpy as np
-from llvmlite import ir
 
 from atoll.devices.cpu.generating.targets import TARGETS
-from atoll.devices.fusion.language import I8, I16, I32, U8, U32, Value
+from atoll.devices.fusion.language import I8, I16, I32, U8, U32, Value, ir
 from atoll.devices.fusion.language.mathematics import Mathematics
 
 PREFIX = "llvm.x86.avx512."
@@ -86,12 +85,11 @@ class _Instruction(Mathematics):
     spend = None
 
     def __init__(self, module, name, result, arguments, meaning):
-        self.function = ir.Function(module, ir.FunctionType(result, [a.ir.type for a in arguments]), name)
+        self.function = ir.Function(module, name, result, [a.ir.type for a in arguments])
         self.function.linkage = "internal"
-        self.function.attributes.add("nounwind")
-        self.builder = ir.IRBuilder(self.function.append_basic_block())
-        pairs = zip(self.function.args, arguments, strict=True)
-        self.builder.ret(meaning(self, *(Value(self, own, a.dtype, a.lanes) for own, a in pairs)).ir)
+        self.function.attributes = "nounwind"
+        pairs = zip(self.function.arguments, arguments, strict=True)
+        self.finish(meaning(self, *(Value(self, own, a.dtype, a.lanes) for own, a in pairs)))
 
 
 @functools.cache

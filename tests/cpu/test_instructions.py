@@ -4,14 +4,13 @@ import functools
 import re
 
 import pytest
-from llvmlite import ir
 
 from atoll.devices.cpu.generating.driver import Driver
 from atoll.devices.cpu.generating.kernels.depthwise import Depthwise
 from atoll.devices.cpu.generating.kernels.dot import Dot
 from atoll.devices.cpu.generating.targets import BASELINES, TARGETS
 from atoll.devices.fusion import llvm
-from atoll.devices.fusion.language import F32, I8, I16, I32, U8
+from atoll.devices.fusion.language import F32, I8, I16, I32, U8, ir
 from atoll.graph import Tensor
 from atoll.system.processor import NEEDS
 from tests.cpu import assembly
@@ -119,10 +118,15 @@ def assembled(name, write, *dtypes):
     v = target(module, "probe", 1)
     values = [v.constant(0, dtype, 4 * target.lanes // dtype.itemsize) for dtype in dtypes]
     v.finish()
-    v.function = ir.Function(module, ir.FunctionType(ir.VoidType(), [each.ir.type for each in values]), "f")
-    v.builder = ir.IRBuilder(v.function.append_basic_block())
-    v.pin([write(v, *(each.like(argument) for each, argument in zip(values, v.function.args, strict=True)))])
-    v.builder.ret_void()
+    v.function = ir.Function(module, "f", ir.VOID, [each.ir.type for each in values])
+    v.pin(
+        [
+            write(
+                v, *(each.like(argument) for each, argument in zip(values, v.function.arguments, strict=True))
+            )
+        ]
+    )
+    v.function.end("ret void")
     assert {each.removeprefix(PREFIX) for each in module.globals if each.startswith(PREFIX)} <= set(
         INSTRUCTIONS
     )

@@ -5,10 +5,9 @@ import math
 
 import numpy as np
 import pytest
-from llvmlite import ir
 
 from atoll.devices.cpu.generating import machine
-from atoll.devices.fusion.language import F32, I8, I16, I32, I64, U8
+from atoll.devices.fusion.language import F32, I8, I16, I32, I64, U8, ir
 from atoll.graph.quantization import saturate
 from atoll.system import memory
 from tests.cpu.harness import RUNNABLE, target_class

@@ -5,7 +5,6 @@ import itertools
 
 import numpy as np
 import pytest
-from llvmlite import ir
 
 from atoll.devices.cpu.generating import machine
 from atoll.devices.cpu.generating.batches import Batch
@@ -13,7 +12,7 @@ from atoll.devices.cpu.generating.memory import place_buffers
 from atoll.devices.cpu.generating.targets import TARGETS
 from atoll.devices.cpu.running.interface import Base
 from atoll.devices.fusion.kernel import Launch
-from atoll.devices.fusion.language import F32, I32, U8
+from atoll.devices.fusion.language import F32, I32, U8, ir
 from atoll.devices.fusion.memory import ALIGNMENT
 from atoll.devices.fusion.views import View
 from atoll.system.memory import executable_memory

@@ -7,8 +7,9 @@ from _thread import allocate_lock
 from collections.abc import Callable
 from typing import TypeVar
 
-from llvmlite import binding, ir
+from llvmlite import binding
 
+from atoll.devices.fusion.language import ir
 from atoll.devices.fusion.vectors import Vectors
 from atoll.errors import DeviceError
 from atoll.system.forks import hold_over_fork

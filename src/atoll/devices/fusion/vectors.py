@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from atoll.devices.fusion.language import BOOL, F32, I8, I16, I32, I64, U8, U32, Pointer, Value
 from atoll.devices.fusion.language.doubles import Doubles
 from atoll.devices.fusion.language.mathematics import ROUNDER
+from atoll.devices.fusion.language.values import ir_type
 
 
 class Multiplier(NamedTuple):
@@ -173,9 +173,8 @@ class Vectors(Doubles):
         LLVM hoists loads until a full tile spills, and an empty volatile statement fences its scheduler.
         """
         if self.register_class:
-            kind = ir.FunctionType(ir.VoidType(), [value.ir.type for value in values])
-            self.builder.asm(
-                kind, "", ",".join(self.register_class * len(values)), [each.ir for each in values], True
+            self.function.assembly(
+                "", ",".join(self.register_class * len(values)), [each.ir for each in values]
             )
 
     @contextmanager
@@ -191,7 +190,7 @@ class Vectors(Doubles):
     def first_lane(self, condition: Value) -> Value:
         """The first in which it holds. There must be one, of 8, 16 or 32."""
         dtype = np.dtype(f"u{condition.lanes // 8}")
-        bits = Value(self, self.builder.bitcast(condition.ir, ir.IntType(condition.lanes)), dtype).to(I64)
+        bits = Value(self, self.function.convert("bitcast", condition.ir, ir_type(dtype)), dtype).to(I64)
         return self.intrinsic("llvm.cttz.i64", bits, self.constant(True, BOOL))
 
     def relax(self) -> None:

@@ -12,11 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from llvmlite import ir
-
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.cpu.running.interface import ADDRESSES, LINE, Board, Call, Frame, PoolWords, Worker
-from atoll.devices.fusion.language import I32, I64, Pointer, Value
+from atoll.devices.fusion.language import I32, I64, Pointer, Value, ir
 from atoll.system.calls import MOST_CORES, SystemCalls
 
 # A share is one word, so that one atomic swap claims a task: begun | threads << 48 | end << 24 | next.

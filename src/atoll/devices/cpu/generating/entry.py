@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import functools
 
-from llvmlite import ir
-
 from atoll.devices.cpu.generating import machine
 from atoll.devices.cpu.generating.driver import Driver, foreign, truth
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.cpu.running.interface import ADDRESSES, Array, Base, Frame
-from atoll.devices.fusion.language import I32, I64, U8, Value
+from atoll.devices.fusion.language import I32, I64, U8, Value, ir
 from atoll.system.linker import Image
 
 # Words of a PyArrayObject, which are the same in NumPy 1 and 2, and bits of its flags.

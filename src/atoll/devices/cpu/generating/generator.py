@@ -9,7 +9,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from atoll.devices.cpu.generating import machine
 from atoll.devices.cpu.generating.bands import cleared
@@ -25,7 +24,7 @@ from atoll.devices.cpu.generating.targets import BASELINES, TARGETS, Vectors
 from atoll.devices.cpu.running.interface import MAX_THREADS, Base, Board, Call, Description, Frame
 from atoll.devices.fusion import llvm
 from atoll.devices.fusion.kernel import Kernel, Launch, Layout, Operand
-from atoll.devices.fusion.language import I32, I64
+from atoll.devices.fusion.language import I32, I64, ir
 from atoll.devices.protocol import Artifact, Control, Options
 from atoll.errors import ModelError
 from atoll.graph import Graph

@@ -6,10 +6,9 @@ from _thread import start_new_thread
 from collections.abc import Iterable
 from queue import SimpleQueue
 
-from llvmlite import ir
-
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion import llvm
+from atoll.devices.fusion.language import ir
 from atoll.system.linker import Image, link
 
 

@@ -52,19 +52,19 @@ def _is_uneven(launch: Launch) -> bool:
 @contextmanager
 def paced(v: Vectors, frame: Pointer, scratch: Value) -> Iterator[None]:
     """Code whose loops pause when the request needs attention, and are left if the run is stopped."""
-    left, end = v.local(_BETWEEN_PAUSES), v.function.append_basic_block()
+    left, end = v.local(_BETWEEN_PAUSES), v.function.new_block()
 
     def spend(instructions: int) -> None:
         left[0] = remaining = left[0] - instructions
-        with v.builder.if_then((remaining < 0).ir, likely=False):
+        with v.when(remaining < 0, rarely=True):
             left[0] = _BETWEEN_PAUSES
             with v.unflushed():
                 stopped = v.call(frame[Frame.PAUSE], frame, scratch)
                 with v.when(stopped != 0):  # With the caller's modes, from however deep in the kernel.
-                    v.builder.branch(end)
+                    v.function.jump(end)
 
     v.spend = spend
     yield
     v.spend = None
-    v.builder.branch(end)
-    v.builder.position_at_end(end)
+    v.function.jump(end)
+    v.function.block = end

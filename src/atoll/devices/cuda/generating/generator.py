@@ -6,7 +6,6 @@ import logging
 from collections.abc import Iterator
 
 import numpy as np
-from llvmlite import ir
 
 from atoll.devices.cuda.cards import Card, Region, Slot
 from atoll.devices.cuda.generating import layers  # noqa: F401  # It registers its rules.
@@ -16,7 +15,7 @@ from atoll.devices.cuda.generating.threads import TARGETS, Pascal
 from atoll.devices.cuda.generating.transfer import transfers
 from atoll.devices.fusion import llvm
 from atoll.devices.fusion.kernel import Kernel, Launch, Layout
-from atoll.devices.fusion.language import I64, U8
+from atoll.devices.fusion.language import I64, U8, ir
 from atoll.devices.fusion.lowering import graphs
 from atoll.devices.fusion.lowering.context import Shared
 from atoll.devices.fusion.lowering.placement import Placement

@@ -57,7 +57,7 @@ class Access(NamedTuple):
     @classmethod
     def of(cls, v: Pascal, place: int, argument: Argument) -> Access:
         layout = argument.layout
-        pointer = Pointer(v, v.function.args[place], layout.dtype)
+        pointer = Pointer(v, v.function.arguments[place], layout.dtype)
         return cls(
             pointer, list(zip(layout.shape, layout.strides, strict=True)), argument.alignment, argument
         )

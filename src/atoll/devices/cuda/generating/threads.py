@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
-from llvmlite import ir
 
 from atoll.devices.cuda.cards import CHUNK, WARP
-from atoll.devices.fusion.language import F32, I8, I32, U8, U32, Index, Pointer, Value
-from atoll.devices.fusion.language.values import ADDRESS, ir_constant, ir_type
+from atoll.devices.fusion.language import F32, I8, I32, U32, Index, Pointer, Value, ir
 from atoll.devices.fusion.vectors import Vectors
 
 _SHARED = 3  # LLVM's number for the memory that a block's threads share.
@@ -27,9 +25,9 @@ class Pascal(Vectors):
 
     def __init__(self, module: ir.Module, name: str, parameters: int, threads: int) -> None:
         super().__init__(module, name, parameters)
-        module.add_named_metadata(
-            "nvvm.annotations", [self.function, "maxntidx", ir_constant(threads, I32, 1)]
-        )
+        note = f"!{len(module.globals)}"  # LLVM gathers all that are given under one name.
+        limit = f'!{{{self.function.address}, !"maxntidx", i32 {threads}}}'
+        module.globals[note] = f"{note} = {limit}\n!nvvm.annotations = !{{{note}}}"
         self.thread, self.block = (
             self.intrinsic(f"llvm.nvvm.read.ptx.sreg.{register}.x", dtype=U32, lanes=1)
             for register in ("tid", "ctaid")
@@ -37,12 +35,12 @@ class Pascal(Vectors):
         self.number = self.block * threads + self.thread  # Among all of the kernel's threads.
 
     def _declared(self, module: ir.Module, name: str, parameters: int) -> ir.Function:
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ADDRESS] * parameters), name)
-        function.calling_convention = "ptx_kernel"
+        function = ir.Function(module, name, ir.VOID, [ir.ADDRESS] * parameters)
+        function.linkage = "ptx_kernel"
         return function
 
     def finish(self, result: object = None) -> None:
-        self.builder.ret_void()
+        self.function.end("ret void")
 
     def wait(self) -> None:
         """Before this, a kernel may read only constants, since the one before it may still be running."""
@@ -51,11 +49,11 @@ class Pascal(Vectors):
         self.effect("llvm.nvvm.barrier0")
 
     def shared(self, count: int, dtype: np.dtype) -> Pointer:
-        kind = ir.ArrayType(ir_type(U8), count * dtype.itemsize)
-        module = self.function.module
-        memory = ir.GlobalVariable(module, kind, module.get_unique_name("shared"), _SHARED)
-        memory.linkage, memory.align, memory.initializer = "internal", CHUNK, ir.Constant(kind, ir.Undefined)
-        return Pointer(self, self.builder.addrspacecast(memory, ADDRESS), dtype)
+        known, space = self.function.module.globals, f"addrspace({_SHARED})"
+        name = f"@shared{len(known)}"
+        known[name] = f"{name} = internal {space} global [{count * dtype.itemsize} x i8] undef, align {CHUNK}"
+        memory = ir.Term(f"ptr {space}", name)
+        return Pointer(self, self.function.convert("addrspacecast", memory, ir.ADDRESS), dtype)
 
     def exchanged(self, value: Value, distance: int) -> Value:
         """What the thread holds whose place in the warp differs from this one's in the bits of `distance`."""
@@ -107,11 +105,11 @@ class Pascal(Vectors):
     def _mma(
         self, shape: str, inputs: np.dtype, factors: Sequence[Value], sums: Sequence[Value]
     ) -> list[Value]:
-        kind = ir.LiteralStructType([ir_type(I32)] * len(sums))
+        kind = f"{{{', '.join(['i32'] * len(sums))}}}"
         results = self._call_named(
             f"llvm.nvvm.mma.{shape}.row.col.{'s8' if inputs == I8 else 'u8.s8'}", kind, [*factors, *sums]
         )
-        return [total.like(self.builder.extract_value(results, place)) for place, total in enumerate(sums)]
+        return [total.computed(f"extractvalue {results}, {place}") for place, total in enumerate(sums)]
 
 
 def _sign(dtype: np.dtype) -> str:
@@ -150,9 +148,7 @@ class Hopper(Ampere):
         # The next kernel may then start, and read its weights while this one works. Let go any sooner,
         # many would start, and crowd this one out.
         for action in ("wait", "launch_dependents"):
-            self.builder.asm(
-                ir.FunctionType(ir.VoidType(), []), f"griddepcontrol.{action};", "~{memory}", [], True
-            )
+            self.function.assembly(f"griddepcontrol.{action};", "~{memory}", [])
 
 
 TARGETS: dict[int, type[Pascal]] = {61: Pascal, 75: Turing, 80: Ampere, 90: Hopper}

@@ -1,4 +1,4 @@
-"""A small typed vector language over `llvmlite.ir`. Python's loops unroll; `Code.loop` stays a loop."""
+"""A small typed vector language over LLVM IR. Python's loops unroll; `Code.loop` stays a loop."""
 
 from atoll.devices.fusion.language.code import Code
 from atoll.devices.fusion.language.values import (

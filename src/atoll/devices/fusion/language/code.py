@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from llvmlite import ir
 
-from atoll.devices.fusion.language.values import ADDRESS, I64, Index, Pointer, Value, ir_constant, ir_type
+from atoll.devices.fusion.language import ir
+from atoll.devices.fusion.language.values import I64, Index, Pointer, Value, ir_constant, ir_type, ir_vector
 
 _SHORT_LOOP = 2_000  # Instructions in all of its turns.
 
@@ -31,16 +31,14 @@ class Code:
 
     def __init__(self, module: ir.Module, name: str, parameters: int) -> None:
         self.function = self._declared(module, name, parameters)
-        self.builder = ir.IRBuilder(self.function.append_basic_block())
-        self.parameters = [Value(self, argument, I64) for argument in self.function.args]
+        self.parameters = [Value(self, argument, I64) for argument in self.function.arguments]
         # If it is set, each turn of a long loop ends by giving it the number of instructions in that turn.
         self.spend: Callable[[int], None] | None = None
         self._repeated = 0  # Instructions in the later turns of short loops.
 
     def _declared(self, module: ir.Module, name: str, parameters: int) -> ir.Function:
-        function = ir.Function(module, ir.FunctionType(ir_type(I64), [ir_type(I64)] * parameters), name)
-        function.attributes.add("nounwind")
-        function.attributes.alignstack = 64  # So that no spilled vector straddles two cache lines.
+        function = ir.Function(module, name, "i64", ["i64"] * parameters)
+        function.attributes = "nounwind alignstack(64)"  # No spilled vector may straddle two cache lines.
         return function
 
     def constant(self, number: Any, dtype: np.dtype, lanes: int = 1) -> Value:
@@ -48,7 +46,7 @@ class Code:
 
     def constants(self, numbers: Sequence[Any], dtype: np.dtype) -> Value:
         lanes = [ir_constant(number, dtype, 1) for number in numbers]
-        return Value(self, ir.Constant(ir_type(dtype, len(lanes)), lanes), dtype, len(lanes))
+        return Value(self, ir_vector(lanes), dtype, len(lanes))
 
     def value(self, value: Any, dtype: np.dtype = I64) -> Value:
         if isinstance(value, Pointer):
@@ -66,7 +64,7 @@ class Code:
         a, b = self.alike(a, b)
         lanes = max(condition.lanes, a.lanes)
         a, b = a.splat(lanes), b.splat(lanes)
-        return a.like(self.builder.select(condition.ir, a.ir, b.ir))
+        return a.computed(f"select {condition.ir}, {a.ir}, {b.ir}")
 
     def join(self, values: Sequence[Value]) -> Value:
         """Vectors end to end."""
@@ -81,7 +79,7 @@ class Code:
         """A vector from scalars, with zeros after them."""
         vector = self.constant(0, scalars[0].dtype, lanes)
         for lane, scalar in enumerate(scalars):
-            vector = vector.like(self.builder.insert_element(vector.ir, scalar.ir, ir_constant(lane, I64, 1)))
+            vector = vector.computed(f"insertelement {vector.ir}, {scalar.ir}, i64 {lane}")
         return vector
 
     def intrinsic(self, name: str, *arguments: Any, dtype: np.dtype | None = None, lanes: int = 0) -> Value:
@@ -94,35 +92,24 @@ class Code:
         return self.intrinsic(f"{name}.{suffix(arguments[0].dtype, arguments[0].lanes)}", *arguments)
 
     def effect(self, name: str, *arguments: Any) -> None:
-        self._call_named(name, ir.VoidType(), arguments)
+        self._call_named(name, ir.VOID, arguments)
 
-    def _call_named(self, name: str, result: ir.Type, arguments: Sequence[Any]) -> ir.Value:
-        module, operands = self.function.module, [argument.ir for argument in arguments]
-        if name not in module.globals:
-            ir.Function(module, ir.FunctionType(result, [operand.type for operand in operands]), name)
-        return self.builder.call(module.globals[name], operands)
+    def _call_named(self, name: str, result: str, arguments: Sequence[Value | Pointer]) -> ir.Term:
+        return self.function.call_named(result, name, [argument.ir for argument in arguments])
 
     def call(self, callee: Code | Value, *arguments: Any) -> Value:
         """Call a generated function, or whatever lies at an address, with words."""
-        if isinstance(callee, Code):
-            function = callee.function
-        else:
-            signature = ir.FunctionType(ir_type(I64), [ir_type(I64)] * len(arguments))
-            function = self.builder.inttoptr(callee.ir, signature.as_pointer())
-        return Value(self, self.builder.call(function, [self.value(each).ir for each in arguments]), I64)
+        address = callee.function.address if isinstance(callee, Code) else callee.pointer().ir
+        words = [self.value(each).ir for each in arguments]
+        return Value(self, self.function.call("i64", address.name, words), I64)
 
     def address_of(self, callee: Code) -> Value:
         callee.function.linkage = "internal"  # Or the address would come from a table that a loader fills.
-        return Value(self, self.builder.ptrtoint(callee.function, ir_type(I64)), I64)
+        return Pointer(self, callee.function.address, I64).address()
 
     def reserve(self, dtype: np.dtype, count: int) -> Pointer:
         """Room on the stack."""
-        block = self.builder.block
-        self.builder.position_at_start(self.function.entry_basic_block)
-        slot = self.builder.alloca(ir_type(dtype), count)
-        slot.type = ADDRESS
-        self.builder.position_at_end(block)
-        return Pointer(self, slot, dtype)
+        return Pointer(self, self.function.allocate(ir_type(dtype), count), dtype)
 
     def local(self, *initial: Index) -> Pointer:
         """Words on the stack."""
@@ -139,29 +126,24 @@ class Code:
         """
         if not isinstance(index, Value):
             return index
-        return index.like(
-            self.builder.asm(ir.FunctionType(index.ir.type, [index.ir.type]), "", "=r,0", [index.ir], False)
-        )
+        return index.like(self.function.assembly("", "=r,0", [index.ir], index.ir.type))
 
     def finish(self, result: Any = 0) -> None:
-        self.builder.ret(self.value(result).ir)
+        self.function.end(f"ret {self.value(result).ir}")
 
-    @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        with self.builder.if_then(condition.ir):
-            yield
+    def when(self, condition: Value, rarely: bool = False) -> AbstractContextManager[None]:
+        return self.function.when(condition.ir, rarely)
 
     def amended(
         self, rarely: Value, values: Sequence[Value], amend: Callable[[], Sequence[Value]]
     ) -> list[Value]:
         """The values, or if the condition holds others, whose code lies out of the way."""
-        builder, before = self.builder, self.builder.block
-        with builder.if_then(rarely.ir, likely=False):
-            others, inside = amend(), builder.block
-        results = [value.like(builder.phi(value.ir.type)) for value in values]
-        for result, value, other in zip(results, values, others, strict=True):
-            result.ir.add_incoming(value.ir, before)
-            result.ir.add_incoming(other.ir, inside)
+        function, before = self.function, self.function.block
+        with self.when(rarely, rarely=True):
+            others, inside = amend(), function.block
+        results = [value.like(function.phi(value.ir, before)) for value in values]
+        for result, other in zip(results, others, strict=True):
+            function.also(result.ir, other.ir, inside)
         return results
 
     def any(self, condition: Value) -> Value:
@@ -173,14 +155,10 @@ class Code:
     @contextmanager
     def _turn(self, stop: Index | None = None, start: Index = 0, step: int = 1) -> Iterator[None]:
         """The body of a loop."""
-
-        def written() -> int:
-            return self._repeated + sum(len(block.instructions) for block in self.function.blocks)
-
-        before = written() if self.spend else 0
+        before = self._repeated + self.function.length
         yield
         if self.spend:
-            size = written() - before + 3
+            size = self._repeated + self.function.length - before + 3
             turns = len(range(start, stop, step)) if isinstance(start, int) and isinstance(stop, int) else 0
             if 0 < turns * size <= _SHORT_LOOP:
                 self._repeated += (turns - 1) * size
@@ -190,18 +168,18 @@ class Code:
     @contextmanager
     def forever(self) -> Iterator[Any]:
         """A loop with no count. It yields a function that leaves the loop if its condition holds."""
-        body, after = self.function.append_basic_block(), self.function.append_basic_block()
+        body, after = self.function.new_block(), self.function.new_block()
 
         def leave(condition: Value) -> None:
             with self.when(condition):
-                self.builder.branch(after)
+                self.function.jump(after)
 
-        self.builder.branch(body)
-        self.builder.position_at_end(body)
+        self.function.jump(body)
+        self.function.block = body
         with self._turn():
             yield leave
-        self.builder.branch(body)
-        self.builder.position_at_end(after)
+        self.function.jump(body)
+        self.function.block = after
 
     @contextmanager
     def each(self, start: Index, stop: Index) -> Iterator[Value]:
@@ -218,22 +196,20 @@ class Code:
             assert start < stop
             yield Loop(start, list(carry))
             return
-        builder, before = self.builder, self.builder.block
-        body = self.function.append_basic_block()
-        builder.branch(body)
-        builder.position_at_end(body)
-        entering = [self.value(start), *carry]
-        phis = [value.like(builder.phi(value.ir.type)) for value in entering]
+        function, before = self.function, self.function.block
+        body = function.new_block()
+        function.jump(body)
+        function.block = body
+        phis = [value.like(function.phi(value.ir, before)) for value in (self.value(start), *carry)]
         loop = Loop(phis[0], phis[1:])
         with self._turn(stop, start, step):
             yield loop
         following = phis[0] + step
-        for phi, first, later in zip(phis, entering, (following, *loop.values), strict=True):
-            phi.ir.add_incoming(first.ir, before)
-            phi.ir.add_incoming(later.ir, builder.block)
-        after = self.function.append_basic_block()
-        builder.cbranch((following < stop).ir, body, after)
-        builder.position_at_end(after)
+        for phi, later in zip(phis, (following, *loop.values), strict=True):
+            function.also(phi.ir, later.ir, function.block)
+        after = function.new_block()
+        function.branch((following < stop).ir, body, after)
+        function.block = after
 
     @contextmanager
     def loops(self, shape: Sequence[Index], carry: Sequence[Value] = ()) -> Iterator[Loop]:
