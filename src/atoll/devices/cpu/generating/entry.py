@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import functools
 
-from atoll.devices.cpu.generating import machine
 from atoll.devices.cpu.generating.driver import Driver, foreign, truth
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.cpu.running.interface import ADDRESSES, Array, Base, Frame
 from atoll.devices.fusion.language import I32, I64, U8, Value, ir
-from atoll.system.linker import Image
 
 # Words of a PyArrayObject, which are the same in NumPy 1 and 2, and bits of its flags.
 _TYPE, _DATA, _RANK, _SHAPE, _DESCRIPTOR, _FLAGS = 1, 2, 3, 4, 7, 8
@@ -23,13 +21,13 @@ _BUFFER_WORDS = 10  # Of a Py_buffer, which starts with the address.
 
 
 @functools.cache
-def driver_image(target: type[Vectors]) -> Image:
-    """The code that all programs share."""
+def driver_text(target: type[Vectors]) -> str:
+    """The IR that all programs share."""
     module = ir.Module()
     fits = target(module, "fits", 4)
     _fits(fits)
     _enter(target(module, "enter", 3), fits, Driver(module, target))
-    return machine.build([module], target)[0]
+    return str(module)
 
 
 def _fits(v: Vectors) -> None:

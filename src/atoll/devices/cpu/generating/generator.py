@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Container, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import closing, nullcontext
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from atoll.devices.cpu.generating import machine
 from atoll.devices.cpu.generating.bands import cleared
 from atoll.devices.cpu.generating.batches import Batch, cycles_of, has_no_bound
 from atoll.devices.cpu.generating.costs import CYCLES_PER_SECOND, SLICE, Costs
-from atoll.devices.cpu.generating.entry import driver_image
+from atoll.devices.cpu.generating.entry import driver_text
 from atoll.devices.cpu.generating.lowering import lower
 from atoll.devices.cpu.generating.memory import CpuMemory, place_buffers, set_apart, weight_sections
 from atoll.devices.cpu.generating.pacing import long_launches, paced
@@ -59,23 +59,34 @@ def schedule(graph: Graph, target: type[Vectors], options: Options, control: Con
 
 
 def generate(graph: Graph, name: str, options: Options, control: Control) -> Artifact:
+    with closing(machine.Translator()) as translator:
+        return _generate(graph, name, options, control, translator)
+
+
+def _generate(
+    graph: Graph, name: str, options: Options, control: Control, translator: machine.Translator
+) -> Artifact:
     target = TARGETS[name]
+    baseline = BASELINES[target.triple]
+    translator.add(driver_text(baseline), baseline)
     batches, faults, threads = schedule(graph, target, options, control)
     launches = [launch for batch in batches for launch in batch.launches]
     keys = [key_of(launch) for launch in launches]
     names = {key: f"kernel{number}" for number, key in enumerate(dict.fromkeys(keys))}
-    large = set_apart(batches, Base.ARRAYS + len(graph.inputs) + len(graph.outputs))
-    memory = place_buffers(batches, threads, options.reuse_buffers)
     if options.verbosity >= 2:
         _log_kernels(batches, iter([names[key] for key in keys]))
     long = set(map(key_of, long_launches(batches, threads)))
-    images = machine.build(_modules(names, long, target, options.verbosity, control), target)
-    driver = driver_image(BASELINES[target.triple])
+    for key, kernel in names.items():
+        control.check()
+        translator.add(_text(kernel, key, key in long, target, options.verbosity), target)
+    large = set_apart(batches, Base.ARRAYS + len(graph.inputs) + len(graph.outputs))
+    memory = place_buffers(batches, threads, options.reuse_buffers)
+    weights, listing = weight_sections(memory, large)
+    driver, *images = translator.images(control.check)
     starts = accumulate((image.code.size for image in images), initial=0)
     entries = {
-        key: at + image.symbols[names[key]] for key, image, at in zip(names, images, starts, strict=False)
+        key: at + image.symbols["kernel"] for key, image, at in zip(names, images, starts, strict=False)
     }
-    weights, listing = weight_sections(memory, large)
     description: Description = {
         "target": name,
         "threads": threads,
@@ -130,18 +141,14 @@ def emit(module: ir.Module, name: str, key: Key, target: type[Vectors], long: bo
     v.finish()
 
 
-def _modules(
-    names: dict[Key, str], long: Container[Key], target: type[Vectors], verbosity: int, control: Control
-) -> Iterator[ir.Module]:
-    """One for each kernel, whose code then depends on no other's and is stored once for all that use it."""
-    for key, name in names.items():
-        control.check()
-        emit(module := ir.Module(), name, key, target, key in long)
-        if verbosity >= 3:
-            log.debug("IR:\n%s", module)
-        if verbosity >= 4:
-            log.debug("assembly:\n%s", llvm.assembly(module, target))
-        yield module
+def _text(name: str, key: Key, long: bool, target: type[Vectors], verbosity: int) -> str:
+    """A module for one kernel, whose code then depends on no other's and is kept once for all that use it."""
+    emit(module := ir.Module(), "kernel", key, target, long)
+    if verbosity >= 3:
+        log.debug("IR of %s:\n%s", name, module)
+    if verbosity >= 4:
+        log.debug("assembly of %s:\n%s", name, llvm.assembly(module, target))
+    return str(module)
 
 
 def _log_kernels(batches: Sequence[Batch], names: Iterator[str]) -> None:
