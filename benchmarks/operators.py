@@ -4,16 +4,20 @@ python -m benchmarks.operators [PATTERN]
 
 PATTERN is a regular expression, which is sought in names such as "SUM along, quantized int8". A ratio is
 atoll's time over LiteRT's, each for a whole call from Python. At the large size none should be above 1.
+
+Most of a first run is compiling, which the cache keeps. With `--record FILE`, a run measures only what the
+file lacks, and its ratios above `--above`. So a sweep can be resumed, and its worst rows checked again.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
+import math
 import multiprocessing
 import os
 import re
 import tempfile
-from collections.abc import Container, Iterator
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,12 +26,9 @@ from typing import NamedTuple
 import numpy as np
 
 import atoll
-from atoll.formats.tflite import write
 from benchmarks import peers
+from benchmarks.operator_models import models
 from benchmarks.timing import alternate
-from tests.operators import test_recurrent
-from tests.operators.sweep import sweep
-from tests.running import noise
 
 SIDES = {"small": 4, "large": 128}  # An image has 16 channels, so these are 256 and 262,144 values.
 _PATIENCE = 20  # Seconds for one model.
@@ -40,20 +41,6 @@ class Row(NamedTuple):
     device: str  # The last that it needs, which is `reference` if some of it runs in NumPy.
 
 
-def models(
-    side: int, pattern: str, unwanted: Container[str] = ()
-) -> Iterator[tuple[str, bytes, list[np.ndarray]]]:
-    for name, case in sweep(side, lambda name: re.search(pattern, name) and name not in unwanted):
-        yield name, case.model(), case.feeds
-    for kind in test_recurrent.TOLERANCES:
-        makers = {"UNIDIRECTIONAL_SEQUENCE_LSTM": partial(test_recurrent.lstm, kind, 4 * side)}
-        if kind != "integer":
-            makers["UNIDIRECTIONAL_SEQUENCE_RNN"] = partial(test_recurrent.rnn, kind, 4 * side)
-        for operator, make in makers.items():
-            if re.search(pattern, name := f"{operator}, {kind}"):
-                yield name, write(graph := make()), noise(graph)
-
-
 def _measure(path: Path, inputs: list[np.ndarray], threads: int, answer: Connection) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # LiteRT announces its delegate for each model.
     try:
@@ -62,8 +49,8 @@ def _measure(path: Path, inputs: list[np.ndarray], threads: int, answer: Connect
         return
     answer.send(None)
     try:
-        net = atoll.compile(path, threads=threads, cache=False)
-        times = alternate([partial(net.run, *inputs), theirs], rounds=3, turn=0.002).min(axis=0)
+        net = atoll.compile(path, threads=threads)
+        times = alternate([partial(net.run, *inputs), theirs], rounds=3, turn=0.001).min(axis=0)
         answer.send((*times, max(step.device for step in net.plan)))
     except atoll.Error as error:
         answer.send(str(error))
@@ -94,26 +81,40 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--size", choices=SIDES, help="only this one")
     parser.add_argument("--rows", type=int, default=40, help="how many of the worst to list for each size")
+    parser.add_argument("--record", type=Path, help="a file that keeps each row, as a line of JSON")
+    parser.add_argument(
+        "--above", type=float, default=math.inf, help="measure recorded ratios above this again"
+    )
     options = parser.parse_args()
-    _, warming, _ = next(models(2, "^ADD, float32"))
+    _, warming, _ = next(models(2, lambda name: name == "ADD, float32"))
     atoll.compile(warming, threads=1, cache=False).close()  # So that each child finds LLVM loaded.
-
-    refused = set[str]()
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.tflite")
         for size in [options.size] if options.size else SIDES:
-            rows = []
-            for name, model, inputs in models(SIDES[size], options.pattern, refused):
-                path.write_bytes(model)
-                result = measured(path, inputs, options.threads)
-                if result is None:
-                    refused.add(name)
-                elif isinstance(result, str):
-                    print(f"{name} failed: {result}")
-                else:
-                    rows.append(Row(name, *result))
-            report(size, rows, options.rows)
-    print(f"LiteRT does not run {len(refused)} more.")
+            report(size, rows_of(size, options, Path(folder)), options.rows)
+
+
+def rows_of(size: str, options: argparse.Namespace, folder: Path) -> list[Row]:
+    record, path = options.record or folder / "record", folder / "model.tflite"
+    record.touch()
+    lines = [json.loads(line) for line in record.read_text().splitlines()]
+    refused = {name for _, name, result in lines if result is None}  # By LiteRT, at either size.
+    rows = {name: Row(name, *result) for at, name, result in lines if at == size and result}
+
+    def wanted(name: str) -> bool:
+        due = name not in rows or rows[name].ours > options.above * rows[name].theirs
+        return due and name not in refused and bool(re.search(options.pattern, name))
+
+    for name, model, inputs in models(SIDES[size], wanted):
+        path.write_bytes(model)
+        result = measured(path, inputs, options.threads)
+        if isinstance(result, str):
+            print(f"{name} failed: {result}", flush=True)
+            continue
+        if result:
+            rows[name] = Row(name, *result)
+        with record.open("a") as file:
+            print(json.dumps([size, name, result]), file=file)
+    return [row for name, row in rows.items() if re.search(options.pattern, name)]
 
 
 def report(size: str, rows: list[Row], count: int) -> None:

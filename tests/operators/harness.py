@@ -13,6 +13,11 @@ from atoll.graph import Graph, Node, Quantization, Tensor
 RANDOM = np.random.default_rng(7)
 
 
+def reseed():
+    """So that the next case does not depend on which were made before it."""
+    RANDOM.bit_generator.state = np.random.default_rng(7).bit_generator.state
+
+
 class Form(NamedTuple):
     """How a tensor stores its values."""
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from atoll import ModelError, operators
 from atoll.operators.elementwise import Formula, PlainBinary
-from tests.operators.harness import BOOL, F32, I32, I64, Form, case, constant, fed, fixed, given
+from tests.operators.harness import BOOL, F32, I32, I64, Form, case, constant, fed, fixed, given, reseed
 
 PLAIN = "float32 float16 float64 complex64 complex128 bool int8 uint8 int16 int32 uint32 int64 uint64"
 FORMS = {name: Form(name) for name in PLAIN.split()} | {
@@ -199,6 +199,7 @@ def sweep(side, wanted=lambda name: True):
     for kind, form in FORMS.items():
         for name, make in (*formulas(form, side), *others(form, side)):
             if wanted(title := f"{name}, {kind}"):
+                reseed()
                 try:
                     with np.errstate(all="ignore"):
                         each = make()

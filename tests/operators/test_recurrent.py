@@ -78,8 +78,8 @@ def lstm(kind, steps=None, time_major=False, depth=DEPTH, clips=(0.0, 0.0), acti
     return m.build(m.node(name, *inputs, asymmetric_quantize_inputs=True, **options, **m.result()))
 
 
-def bidirectional(cell, kind, time_major, merge, auxiliary):
-    m = Model(kind, STEPS, time_major)
+def bidirectional(cell, kind, time_major, merge, auxiliary, steps=STEPS):
+    m = Model(kind, steps, time_major)
     second = m.input("second", m.x.shape) if auxiliary else None
     if cell == "LSTM":
         forward, backward = m.lstm_inputs(peephole=True), m.lstm_inputs(peephole=True)
@@ -95,7 +95,7 @@ def bidirectional(cell, kind, time_major, merge, auxiliary):
 
 
 def rnn_inputs(m):
-    return m.weights(UNITS, DEPTH), m.weights(UNITS, UNITS), m.bias(UNITS), m.variable((BATCH, UNITS))
+    return m.weights(UNITS, m.x.shape[-1]), m.weights(UNITS, UNITS), m.bias(UNITS), m.variable((BATCH, UNITS))
 
 
 def check(graph, tolerance, runs=4):
@@ -189,8 +189,8 @@ def test_batch_major_is_time_major_transposed(cell):
     assert_same(on_defaults(graph).run(*noise(graph)), [wanted.swapaxes(0, 1)], 2e-5)
 
 
-def rnn(kind, steps):
-    m = Model(kind, steps)
+def rnn(kind, steps, depth=DEPTH):
+    m = Model(kind, steps, depth=depth)
     name = "RNN" if steps is None else "UNIDIRECTIONAL_SEQUENCE_RNN"
     return m.build(m.node(name, m.x, *rnn_inputs(m), fused_activation_function="RELU"))
 
