@@ -180,6 +180,25 @@ def dynamic_range(b, x):
     ]
 
 
+@model((2, "m", "n", 4), least=1)
+def long_folds(b, x):
+    """Along axes with room for several vectors, one or two at a time, innermost or not."""
+    rows = b.transpose(x, (0, 1, 3, 2))
+    steps = b.constant(np.rint(weights(4, 3, 3, 4) * 100).astype(np.int8), scale=0.01)
+    return [
+        *(b.node(name, y, axes) for name in ("SUM", "REDUCE_MAX") for y, axes in ((x, [1, 2]), (rows, [3]))),
+        b.node("REDUCE_MIN", x, [2]),
+        b.node("REDUCE_ANY", b.node("GREATER", rows, 2.0), [3]),
+        b.node("CONV_2D", x, steps, np.zeros(4, np.float32), padding="SAME"),
+        b.depthwise_conv2d(x, weights(1, 3, 5, 4), stride=(1, 2), dilation=1),
+    ]
+
+
+@model(("n", 3))
+def empty_folds(b, x):
+    return [b.sum(x, 0), b.node("BATCH_MATMUL", x, x, adj_x=True), b.sum(b.transpose(x, (1, 0)), 1)]
+
+
 @model((3, "n"), (3, "m"), dtype="int32", least=3)
 def moves(b, x, y):
     count = size_of(b, x, 1)

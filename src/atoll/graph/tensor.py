@@ -72,6 +72,14 @@ class Extent(NamedTuple):
     size: Tensor  # An int32 scalar.
 
 
+class Filling(NamedTuple):
+    """Every element more than `margin` past an extent has one value, so a fold may leave those out."""
+
+    extent: Extent
+    value: float  # For an integer, an infinity is the type's last value.
+    margin: int = 0
+
+
 @dataclass(eq=False, repr=False)
 class Tensor:
     """One value in a graph. Tensors compare and hash by identity."""
@@ -92,10 +100,14 @@ class Tensor:
     )
     # For a float constant that a paired DEQUANTIZE made, the same in integers. A copy of it has none.
     levels: Tensor | None = field(default=None, init=False)
-    # These two only let a device save work, and a copy of the tensor has neither. No result depends on what
+    # These three only let a device save work, and a copy of the tensor has none. No result depends on what
     # lies past an extent.
     extents: tuple[Extent, ...] = field(default=(), init=False)
     masked: bool = field(default=False, init=False)  # A reader puts other values there.
+    fillings: tuple[Filling, ...] = field(default=(), init=False)
+
+    def filled_with(self, value: float) -> list[Filling]:
+        return [each for each in self.fillings if each.value == value]
 
     @property
     def rank(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from atoll import operators
 from atoll.graph import Node, Shape, Tensor
 from atoll.graph.graph import live
+from atoll.graph.tensor import Extent
 from atoll.operators import Composer
 from atoll.operators.selections import Relabel
 from atoll.passes.frames import AxisFrame, Order, induced
@@ -128,12 +130,16 @@ def _arranged(tensor: Tensor, order: Order, new: bool = False) -> Tensor:
     arranged = Tensor(
         f"{tensor.name}/arranged", shape, tensor.dtype, tensor.quantization, storage=tensor.storage
     )
-    for place, axis in enumerate(order):
-        old, now = math.prod(tensor.shape[axis + 1 :]), math.prod(shape[place + 1 :])
-        arranged.extents += tuple(
-            each._replace(inner=each.inner // old * now)
-            for each in tensor.extents
-            if each.inner % old == 0 and old * shape[place] % (each.inner * each.capacity) == 0
-        )
+
+    def moved(extent: Extent) -> Iterator[Extent]:
+        for place, axis in enumerate(order):
+            old, now = math.prod(tensor.shape[axis + 1 :]), math.prod(shape[place + 1 :])
+            if extent.inner % old == 0 and old * shape[place] % (extent.inner * extent.capacity) == 0:
+                yield extent._replace(inner=extent.inner // old * now)
+
+    arranged.extents = tuple(new for each in tensor.extents for new in moved(each))
+    arranged.fillings = tuple(
+        each._replace(extent=new) for each in tensor.fillings for new in moved(each.extent)
+    )
     arranged.masked = tensor.masked
     return arranged

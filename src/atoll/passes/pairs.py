@@ -98,12 +98,9 @@ class _Folder:
             return False
         zero = add.constant(np.array(stored.zero_point, stored.dtype), stored.quantization)
         stored.masked = real.masked
-        add(
-            "DEQUANTIZE",
-            in_place_of(add("SELECT_V2", inside, stored, zero, out=add.like(stored)), node.output),
-            out=node.output,
-            paired=True,
-        )
+        masked = in_place_of(add("SELECT_V2", inside, stored, zero, out=add.like(stored)), node.output)
+        masked.fillings = node.output.fillings
+        add("DEQUANTIZE", masked, out=node.output, paired=True)
         return True
 
     def _product(self, add: Composer, node: Node) -> bool:

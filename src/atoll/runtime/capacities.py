@@ -15,6 +15,9 @@ Dimension = tuple[int, int]  # An input's position, and one of its axes.
 # Room for a short sequence costs next to nothing, and saves the compiles on the way up.
 _AMPLE, _AMPLE_BATCH, _AMPLE_BYTES = 64, 8, 1 << 20
 _REMEMBERED = 64
+STEPWISE_GROWTH = (
+    4  # A size that passes its room by one, as a decoder's does, gives no hint of where it will end.
+)
 
 
 def rounded(size: int) -> int:
@@ -68,7 +71,8 @@ class ShapeHistory:
             earlier = (each[position][axis] for each in self._seen if len(each[position]) > axis)
             old = self._capacities.get((position, axis)) or rounded(max(earlier, default=1))
             doubles = least[number] > old and (position, axis) in self._capacities
-            generous[number] = max(generous[number], rounded(2 * old) if doubles else old)
+            growth = STEPWISE_GROWTH if least[number] == old + 1 else 2
+            generous[number] = max(generous[number], rounded(growth * old) if doubles else old)
             maximum = self._ports[position].maximum or ()
             if len(maximum) > axis and maximum[axis] >= 0:
                 most[number] = min(most[number], maximum[axis])
@@ -83,8 +87,8 @@ class ShapeHistory:
         batches = {number for _, axis, number in free if axis == 0 and len(least) > 1}
         for ample in (_AMPLE, _AMPLE // 2, _AMPLE // 4, _AMPLE // 8):
             sizes = [max(size, _AMPLE_BATCH if n in batches else ample) for n, size in enumerate(generous)]
-            pairs = zip(self._ports, widened(sizes), strict=True)
-            if sum(math.prod(shape) * port.dtype.itemsize for port, shape in pairs) <= _AMPLE_BYTES:
+            wide, opened = widened(sizes), {position for position, _, _ in free}
+            if sum(math.prod(wide[at]) * self._ports[at].dtype.itemsize for at in opened) <= _AMPLE_BYTES:
                 generous = sizes
                 break
         allowed = [

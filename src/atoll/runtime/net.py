@@ -351,7 +351,6 @@ class Net(Seated):
     def _offer_fast_path(self, seat: Seat, instance: Instance) -> None:
         """It is for runs that are too brief for the scheduler, and of which nothing is logged or booked."""
         plain = self._level < LOW and self._rhythm is None and self._options.verbosity < 2
-        plain = plain and not instance.plan.bounds  # Its workspaces do not check their arguments.
         if plain and instance.whole.brief and instance.on_host and not self._outage.lasts and self._first:
             seat.speed_up(instance)
         else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +60,8 @@ class PaddedInstance(Instance):
         super().replace(old)
 
     def adapted(self, runner: Runner) -> Runner:
-        return self._padder.adapted(runner)
+        checks = len(self.programs) == 1 and self.programs[0].checks_arguments
+        return _Workspace(self._padder, runner, checks).run
 
     def _places(self, inputs: Inputs, out: Sequence[Array | None]) -> tuple[Out, Out]:
         return list(out), [None] * len(out)
@@ -75,77 +75,36 @@ class Padder:
     def __init__(self, plan: Plan) -> None:
         assert plan.bounds is not None
         self.bounds: Bounds = plan.bounds
-        self.inputs, self.outputs, self._states = plan.inputs, plan.outputs, len(plan.states)
+        self.inputs, self.outputs, self.states = plan.inputs, plan.outputs, len(plan.states)
         self.shapes = tuple(port.shape for port in plan.inputs)
         self.open = {position for position, _, _ in self.bounds.free}
-        self._count = len({number for _, _, number in self.bounds.free})
-        self._room = self.bounds.capacities[self._count :]  # Of the sizes from the data.
-        self._rooms = [tuple(room for axis in axes for _, room in axis) for axes in self.bounds.outputs]
-        self._fits: dict[Shapes, LiveParts | None] = {}
+        self.count = len({number for _, _, number in self.bounds.free})
+        self.room = self.bounds.capacities[self.count :]  # Of the sizes from the data.
+        self.rooms = [tuple(room for axis in axes for _, room in axis) for axes in self.bounds.outputs]
+        self.fits: dict[Shapes, LiveParts | None] = {}
+        self._settled: dict[tuple[int, ...], list[tuple[Part, Shape]]] = {}
 
-    def adapted(self, runner: Runner) -> Runner:
-        inputs = [
-            allocate(port.shape, port.dtype) if position in self.open else None
-            for position, port in enumerate(self.inputs)
-        ]
-        outputs = [allocate(port.shape, port.dtype) for port in self.outputs]
-        sizes, report = (np.zeros(count, np.int32) for count in (max(self._count, 1), self.bounds.reported))
-        return partial(self._run, runner, [*inputs, sizes], [*outputs, report])
-
-    def _run(
-        self,
-        runner: Runner,
-        holders: list[np.ndarray | None],
-        places: list[np.ndarray],
-        inputs: Sequence[np.ndarray],
-        outputs: Sequence[np.ndarray | None] | None,
-        control: Control | None,
-    ) -> list[np.ndarray]:
-        """The states follow the model's own inputs and outputs, and are never padded."""
-        count, given = len(self.inputs), len(self.outputs)
-        fit = self.fit(tuple([array.shape for array in inputs[:count]]))
-        if fit is None:
-            raise Misfit({})
-        reads, report = [], places[-1]
-        for holder, part, array in zip(holders, fit.inputs, (*inputs[:count], fit.given), strict=True):
-            if holder is not None:
-                holder[part] = array
-            reads.append(array if holder is None else holder)
-        after = [None] * self._states if outputs is None else outputs[given:]
-        if self._room:
-            report[:] = 0
-            report[0] = 1
-            if control is not None and control.reserve and self.charge:
-                control.reserve(self.charge)
-        try:
-            results = runner([*reads, *inputs[count:]], [*places, *after], control)
-        except InputError:
-            self._settled(fit, report)  # A size that did not fit may have led to an index that does not.
-            raise
-        lives = zip(places, self._rooms, self._settled(fit, report).outputs, strict=False)
-        cut = [place.reshape(room)[part or ...].copy().reshape(shape) for place, room, (part, shape) in lives]
-        return cut + results[given + 1 :]
-
-    def _settled(self, fit: LiveParts, report: np.ndarray) -> LiveParts:
-        """With the sizes that the data gave."""
-        if not self._room:
-            if not report[0]:
+    def settled(self, fit: LiveParts, report: np.ndarray) -> list[tuple[Part, Shape]]:
+        """Where the outputs lie, with the sizes that the data gave."""
+        well, *needed = report[: 1 + len(self.room)].tolist()
+        if well and not needed:
+            return fit.outputs
+        if not well or (found := self._settled.get(key := (*fit.symbols, *needed))) is None:
+            short = {number: size for number, size in enumerate(needed) if size > self.room[number]}
+            if short or not well or min(needed) < 0:
+                raise Misfit(short)
+            values = evaluated(self.bounds.steps, key)
+            if any(values[guard] < 0 for guard in self.bounds.late_guards):
                 raise Misfit({})
-            return fit
-        well, *needed = report[: 1 + len(self._room)].tolist()
-        short = {number: size for number, size in enumerate(needed) if size > self._room[number]}
-        if short or not well or min(needed) < 0:
-            raise Misfit(short)
-        values = evaluated(self.bounds.steps, [*fit.symbols, *needed])
-        if any(values[guard] < 0 for guard in self.bounds.late_guards):
-            raise Misfit({})
-        return fit._replace(outputs=self._parts(values))
+            self._settled = {} if len(self._settled) >= _REMEMBERED else self._settled
+            found = self._settled[key] = self._parts(values)
+        return found
 
     def symbols(self, shapes: Shapes) -> list[int] | None:
         """The values that these shapes give to the symbols, if they are within the capacities."""
         if list(map(len, shapes)) != list(map(len, self.shapes)):
             return None
-        wanted, symbols = list(map(list, self.shapes)), [0] * self._count
+        wanted, symbols = list(map(list, self.shapes)), [0] * self.count
         for position, axis, number in self.bounds.free:
             size = wanted[position][axis] = symbols[number] = symbols[number] or shapes[position][axis]
             if size > self.bounds.capacities[number]:
@@ -154,19 +113,17 @@ class Padder:
 
     def fit(self, shapes: Shapes) -> LiveParts | None:
         try:
-            return self._fits[shapes]
+            return self.fits[shapes]
         except KeyError:
             fit = None
         if (symbols := self.symbols(shapes)) is not None and all(symbols):
-            values = evaluated(self.bounds.steps, [*symbols, *self._room])
+            values = evaluated(self.bounds.steps, [*symbols, *self.room])
             if all(values[guard] >= 0 for guard in self.bounds.guards):
                 parts = [tuple(map(slice, shape)) for shape in shapes]
-                fit = LiveParts(
-                    symbols, np.array(symbols or [0], np.int32), [*parts, (slice(None),)], self._parts(values)
-                )
-        if len(self._fits) >= _REMEMBERED:
-            self._fits = {}
-        self._fits[shapes] = fit
+                fit = LiveParts(symbols, np.array(symbols or [0], np.int32), parts, self._parts(values))
+        if len(self.fits) >= _REMEMBERED:
+            self.fits = {}
+        self.fits[shapes] = fit
         return fit
 
     def _parts(self, values: Sequence[int]) -> list[tuple[Part, Shape]]:
@@ -177,6 +134,99 @@ class Padder:
             )
             for axes in self.bounds.outputs
         ]
+
+
+class _Workspace:
+    """A runner of the model's own inputs and outputs, which the states follow. Those are never padded.
+
+    With no `control` it is on the fast path. There it checks its arguments, and gives None unless they fit.
+    """
+
+    def __init__(self, padder: Padder, runner: Runner, checks: bool) -> None:
+        self._padder, self._runner, self._checks = padder, runner, checks
+        ports = padder.inputs
+        self._holders = [(at, allocate(ports[at].shape, ports[at].dtype)) for at in sorted(padder.open)]
+        self._report = np.zeros(padder.bounds.reported, np.int32)
+        self._places = [*(allocate(port.shape, port.dtype) for port in padder.outputs), self._report]
+
+    def run(
+        self,
+        inputs: Sequence[np.ndarray],
+        outputs: Sequence[np.ndarray | None] | None,
+        control: Control | None,
+    ) -> list[np.ndarray] | None:
+        padder = self._padder
+        count, given = len(padder.inputs), len(padder.outputs)
+        if control is not None:
+            fit = padder.fit(tuple([array.shape for array in inputs[:count]]))
+        elif (fit := self._known(inputs, outputs)) is None:
+            return None
+        if fit is None:
+            raise Misfit({})
+        reads = list(inputs)
+        reads.insert(count, fit.given)
+        for at, holder in self._holders:
+            holder[fit.inputs[at]], reads[at] = inputs[at], holder
+        if control is not None and control.reserve and padder.charge:
+            control.reserve(padder.charge)
+        try:
+            results, parts = self._padded(fit, reads, outputs, control)
+        except Misfit:
+            if control is None:
+                return None
+            raise
+        for at, (part, shape) in enumerate(parts):
+            live = results[at].reshape(padder.rooms[at])[part or ...]
+            if outputs is None or (out := outputs[at]) is None:
+                results[at] = live.copy().reshape(shape)
+            else:
+                out.reshape(live.shape)[...], results[at] = live, out
+        del results[given]
+        return results
+
+    def _padded(
+        self,
+        fit: LiveParts,
+        reads: list[np.ndarray],
+        outputs: Sequence[np.ndarray | None] | None,
+        control: Control | None,
+    ) -> tuple[list[np.ndarray], list[tuple[Part, Shape]]]:
+        padder, given = self._padder, len(self._padder.outputs)
+        after = [None] * padder.states if outputs is None else outputs[given:]
+        self._report.fill(0)
+        self._report[0] = 1
+        try:
+            results = self._runner(reads, [*self._places, *after], control)
+        except InputError:
+            padder.settled(
+                fit, self._report
+            )  # A size that did not fit may have led to an index that does not.
+            raise
+        if results is None:  # It has refused an input that is not padded.
+            raise Misfit({})
+        return results, padder.settled(fit, results[given])
+
+    def _known(self, inputs: Sequence[object], outputs: Sequence[object] | None) -> LiveParts | None:
+        """Only for shapes that the net has brought here before, since it may have better code for others."""
+        padder, shapes = self._padder, []
+        if not self._checks or len(inputs) != len(padder.inputs) + padder.states:
+            return None
+        for array, port in zip(inputs, padder.inputs, strict=False):
+            if type(array) is not np.ndarray or array.dtype != port.dtype:
+                return None
+            shapes.append(array.shape)
+        fit = padder.fits.get(tuple(shapes))
+        if fit is None or outputs is None:
+            return fit
+        if len(outputs) != len(padder.outputs) + padder.states:
+            return None
+        for out, port, (_, shape) in zip(outputs, padder.outputs, fit.outputs, strict=False):
+            plain = (
+                type(out) is np.ndarray and (out.shape, out.dtype) == (shape, port.dtype) and out.flags.carray
+            )
+            if out is not None and (port.dynamic or not plain):
+                return None
+        return fit
 
 
 def _resized(port: Port, shape: Shape) -> Port:

@@ -15,7 +15,7 @@ from atoll.compiler.options import shapes_of
 from atoll.devices.protocol import NEVER, Options
 from atoll.errors import InputError, ModelError
 from atoll.runtime.arrays import CLOSED
-from atoll.runtime.capacities import ShapeHistory, attempts, rounded
+from atoll.runtime.capacities import STEPWISE_GROWTH, ShapeHistory, attempts, rounded
 from atoll.runtime.instance import Instance, Misfit, Shapes
 from atoll.runtime.request import Line, Request
 from atoll.sizing import Room, Unbounded
@@ -26,7 +26,6 @@ Load = Callable[[Options, Request], Instance]
 Make = Callable[[Request], Instance]
 
 _LOOK_SECONDS = 0.005
-_LOOP_GROWTH = 4  # A loop that runs out of room cannot say how much it needs.
 _HEADROOM = 1 << 16  # The most that is added to a size from the data, for the runs to come.
 
 
@@ -206,7 +205,7 @@ class Variants:
         room = _room_of(old)
         generous = [
             rounded(
-                _LOOP_GROWTH * room[number]
+                STEPWISE_GROWTH * room[number]
                 if size == room[number] + 1
                 else max(size + min(size, _HEADROOM), 2 * room[number])
             )

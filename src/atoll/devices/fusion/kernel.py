@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     indexed: bool
     local: bool
     reach: int = 0  # If not 0, what indexes it may be stale, and must be kept below this.
-    stops: tuple[int, ...] = ()  # The output's axes along which the run says where to stop.
+    stops: tuple[int, ...] = ()  # For the output, the axes along which the run says where to stop.
 
     @classmethod
     def of(cls, view: View) -> Layout:
@@ -46,6 +46,10 @@ class Operand(NamedTuple):
         """How many indices along a free axis matter, which is at least one. Going further does no harm."""
         return self.stops.get(axis, self.shape[axis])
 
+    def inner_ends(self) -> dict[int, Index]:
+        """Stops along axes that only the inputs have. These may be 0, and no term past one may count."""
+        return {axis: end for axis, end in self.stops.items() if axis >= len(self.shape)}
+
     def at(self, position: Sequence[Index]) -> Operand:
         return self._replace(pointer=self.pointer.at(position, self.strides))
 
@@ -62,6 +66,11 @@ class Kernel:
     # Whether it may be told where to stop, by `Operand.end`. It must then write only its output, read no more
     # than its views say, and be safe on any bits: what earlier kernels skipped holds whatever was there.
     stops_early: ClassVar[bool] = False
+
+    @property
+    def stopping_axes(self) -> int:
+        """Along how many of the output's first axes it can stop."""
+        return self.free
 
     def with_another_axis(self) -> Kernel | None:
         """The same kernel for operands in which a free axis has been divided in two, if it can be had."""

@@ -92,6 +92,7 @@ def _quantized_mean(
     levels = _levels(scope, x.tensor)
     if count.full * 256**x.tensor.dtype.itemsize >= 2**31:
         levels = scope.cast(levels, np.int64)
+    scope.filled(x._replace(tensor=levels), {axis_of(axis, x.rank) for axis in integers(given)}, 0)
     sums = scope.op("SUM", levels, given, keep_dims=operator_of(node, Reducer).keep_dims)
     counts = np.maximum(np.asarray(scope.counting(count.full + 1).data), 1)
     factors = (x.tensor.scale / (node.output.scale * counts)).astype(np.float32)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -14,7 +14,7 @@ from atoll.errors import ModelError
 from atoll.graph import Node, Quantization, Tensor
 from atoll.graph.limits import MAX_CAPACITY
 from atoll.graph.sizes import Size, as_size, product
-from atoll.graph.tensor import Extent
+from atoll.graph.tensor import Extent, Filling
 from atoll.operators import arithmetic, lookup, require
 from atoll.operators.moves import Move
 from atoll.passes.bounding.padded import Factors, Padded
@@ -190,12 +190,13 @@ class Scope:
             self.at_least(as_size(size.full), size)
         return x
 
-    def extents_of(self, axes: Sequence[Factors]) -> tuple[Extent, ...]:
+    def extents_of(self, axes: Sequence[Factors], only: Collection[int] | None = None) -> tuple[Extent, ...]:
         sizes = [size for factors in axes for size in factors]
+        owners = [axis for axis, factors in enumerate(axes) for _ in factors]
         return tuple(
             Extent(size.full, product(sizes[place + 1 :]).full, self.scalar(size))
             for place, size in enumerate(sizes)
-            if size.symbols
+            if size.symbols and (only is None or owners[place] in only)
         )
 
     def _new(self, dtype: DTypeLike, quantization: Quantization | None = None) -> Tensor:
@@ -258,7 +259,15 @@ class Scope:
         if isinstance(fill, Tensor) or fill != 0:
             self.refuse_pairs(x)
         x.tensor.masked |= not fused
-        return x._replace(tensor=self.select(self.inside(x, chosen), x.tensor, self.filler(x.tensor, fill)))
+        x = x._replace(tensor=self.select(self.inside(x, chosen), x.tensor, self.filler(x.tensor, fill)))
+        return x if isinstance(fill, Tensor) else self.filled(x, chosen, fill)
+
+    def filled(self, x: Padded, axes: Collection[int], value: float) -> Padded:
+        """Let devices know that it has this value past the live size of these axes."""
+        if x.tensor.data is None:
+            fillings = (Filling(each, value) for each in self.extents_of(x.axes, axes))
+            x.tensor.fillings = tuple(dict.fromkeys((*x.tensor.fillings, *fillings)))
+        return x
 
     def refuse_pairs(self, x: Padded) -> None:
         """At a fixed size, a reader of dequantized values may take the integers, and round otherwise."""

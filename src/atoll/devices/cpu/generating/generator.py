@@ -131,9 +131,11 @@ def emit(module: ir.Module, name: str, key: Key, target: type[Vectors], long: bo
         )
         count = (bases[word & (1 << Base.BITS) - 1] + (word >> Base.BITS)).pointer(I32)[0].to(I64)
         end = (count * slope + base) / divisor
-        with v.when(end < 1):
-            v.finish()
-        ends[axis] = v.minimum(end, operands[-1].shape[axis])
+        inner = axis >= len(operands[-1].shape)
+        if not inner:
+            with v.when(end < 1):
+                v.finish()
+        ends[axis] = v.minimum(end, operands[0 if inner else -1].shape[axis])
     operands[-1] = operands[-1]._replace(stops=ends)
     pacing = paced(v, bases + -Frame.BASES, v.parameters[2]) if long else nullcontext()
     with v.flushing(key[0].multiplies_floats(operands)), pacing:

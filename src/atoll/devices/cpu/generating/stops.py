@@ -3,6 +3,9 @@
 Lowering says which part of a tensor matters. What matters of the memory between one node's launches follows
 from what is read of it, going backwards. Skipping the rest changes no result, so whatever this cannot work
 out, and any kernel that has not opted in, simply does all of its work.
+
+A fold or a product may also come with stops along its inner axes, where a mask has left it only terms that
+change nothing. It reads none of those, so the mask need not write them.
 """
 
 from __future__ import annotations
@@ -21,11 +24,12 @@ _FINEST = 1 << 24  # A denominator, which must leave room in a word for a size's
 
 
 def with_stops(launches: Sequence[Launch]) -> list[Launch]:
-    if not any(launch.needs for launch in launches):
+    if not any(launch.needs or launch.stops for launch in launches):
         return list(launches)
     unseen = Counter(view.buffer for launch in launches for view in _reads(launch))
     wanted: dict[Storage, list[Need]] = {}  # Each of these holds for all the readers seen so far.
-    counts, results = {need.size.buffer for launch in launches for need in launch.needs}, []
+    counts = {each.size.buffer for launch in launches for each in (*launch.needs, *launch.stops)}
+    results = []
     for launch in reversed(launches):
         out = launch.views[-1]
         if launch.jumps_to or launch.lands:  # A size may be another on the far side.
@@ -39,10 +43,14 @@ def with_stops(launches: Sequence[Launch]) -> list[Launch]:
             private = out.buffer.base is None and not unseen[out.buffer]
             own = [*launch.needs, *(wanted.get(out.buffer, ()) if private else ())]
             launch = _stopped(launch, own)
+        # The inputs share the free axes and the inner ones, but no others of the output.
+        shared = [
+            stop for stop in launch.stops if not launch.kernel.free <= stop.axis < len(launch.views[-1].shape)
+        ]
         for view in _reads(launch):
             unseen[view.buffer] -= 1
             needs = [
-                *filter(None, (need_of(view, stop) for stop in launch.stops)),
+                *filter(None, (need_of(view, stop) for stop in shared if stop.axis < len(view.shape))),
                 *_if_reached(launch, own, view),
             ]
             wanted[view.buffer] = (
@@ -87,9 +95,9 @@ def _if_reached(launch: Launch, needs: Sequence[Need], view: View) -> Iterator[N
 def _stopped(launch: Launch, needs: Sequence[Need]) -> Launch:
     for need in needs:
         launch = _divided(launch, need.period)
-    stops: dict[int, Stop] = {}
+    stops = {stop.axis: stop for stop in launch.stops}
     for need in needs:
-        if (stop := _stop(launch.views[-1], launch.kernel.free, need)) is not None:
+        if (stop := _stop(launch.views[-1], launch.kernel.stopping_axes, need)) is not None:
             stops.setdefault(stop.axis, stop)
     return launch._replace(stops=tuple(stops.values()))
 
@@ -104,19 +112,21 @@ def _divided(launch: Launch, period: int) -> Launch:
                 break
             width = period // step
             return launch._replace(
-                kernel=kernel, views=[v.blocks(axis, 0, size // width, width) for v in launch.views]
+                kernel=kernel,
+                views=[v.blocks(axis, 0, size // width, width) for v in launch.views],
+                stops=tuple(stop._replace(axis=stop.axis + 1) for stop in launch.stops),
             )
     return launch
 
 
-def _stop(out: View, free: int, need: Need) -> Stop | None:
+def _stop(out: View, axes: int, need: Need) -> Stop | None:
     """The axis along which a view leaves what is needed, and how many of its indices come before."""
     period, itemsize = need.period, out.dtype.itemsize
     steps = {axis: stride * itemsize for axis, (size, stride) in enumerate(out.axes) if size > 1 and stride}
     within = {axis: step for axis, step in steps.items() if not period or step % period}
     start = out.offset * itemsize % period if period else out.offset * itemsize
     end = start + sum((out.shape[axis] - 1) * step for axis, step in within.items()) + itemsize
-    axis = max((axis for axis in within if axis < free), key=within.__getitem__, default=None)
+    axis = max((axis for axis in within if axis < axes), key=within.__getitem__, default=None)
     if axis is None or min(steps.values()) < 0 or 0 < period < end:
         return None
     slope, base = need.slope / within[axis], (need.base - start) / within[axis]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from atoll.devices.cuda.cards import Card
@@ -10,6 +12,7 @@ from atoll.devices.fusion.expressions import Recipe, Term
 from atoll.devices.fusion.lowering.context import Lowering, Shared
 from atoll.devices.fusion.lowering.placement import Placement
 from atoll.devices.fusion.lowering.rules import COMMON, Rules
+from atoll.devices.fusion.needs import Stop
 from atoll.devices.fusion.views import Storage, View
 
 RULES = Rules(COMMON)
@@ -43,5 +46,7 @@ class CudaLowering(Lowering):
     def compute(self, recipe: Recipe, views: list[View]) -> None:
         self.launch(*sweep(self.card, recipe, None, views))
 
-    def reduce(self, body: Recipe, fold: str, dtype: np.dtype, last: Recipe, views: list[View]) -> None:
+    def reduce(
+        self, body: Recipe, fold: str, dtype: np.dtype, last: Recipe, views: list[View], stops: Sequence[Stop]
+    ) -> None:
         self.launch(*sweep(self.card, last, Fold(body, fold, dtype), views))

@@ -141,9 +141,15 @@ class Code:
         function, before = self.function, self.function.block
         with self.when(rarely, rarely=True):
             others, inside = amend(), function.block
-        results = [value.like(function.phi(value.ir, before)) for value in values]
-        for result, other in zip(results, others, strict=True):
-            function.also(result.ir, other.ir, inside)
+        return self._either(values, before, others, inside)
+
+    def _either(
+        self, some: Sequence[Value], one: ir.Block, others: Sequence[Value], other: ir.Block
+    ) -> list[Value]:
+        """The values of whichever block led here."""
+        results = [value.like(self.function.phi(value.ir, one)) for value in some]
+        for result, value in zip(results, others, strict=True):
+            self.function.also(result.ir, value.ir, other)
         return results
 
     def any(self, condition: Value) -> Value:
@@ -184,21 +190,29 @@ class Code:
     @contextmanager
     def each(self, start: Index, stop: Index) -> Iterator[Value]:
         """A loop whose count is not known until the run, and may be zero."""
-        with self.when(self.value(start) < stop), self.loop(stop, start=start) as loop:
+        with self.loop(self.value(stop), start=start, may_skip=True) as loop:
             yield loop.index
 
     @contextmanager
     def loop(
-        self, stop: Index, carry: Sequence[Value] = (), start: Index = 0, step: int = 1
+        self,
+        stop: Index,
+        carry: Sequence[Value] = (),
+        start: Index = 0,
+        step: int = 1,
+        may_skip: bool = False,
     ) -> Iterator[Loop]:
-        """A loop of at least one turn, which hands `carry` from each turn to the next."""
+        """A loop that hands `carry` from each turn to the next. Unless it `may_skip`, it has at least one."""
         if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
             assert start < stop
             yield Loop(start, list(carry))
             return
         function, before = self.function, self.function.block
-        body = function.new_block()
-        function.jump(body)
+        body, after = function.new_block(), function.new_block()
+        if skips := may_skip and isinstance(stop, Value):
+            function.branch((self.value(start) < stop).ir, body, after)
+        else:
+            function.jump(body)
         function.block = body
         phis = [value.like(function.phi(value.ir, before)) for value in (self.value(start), *carry)]
         loop = Loop(phis[0], phis[1:])
@@ -207,22 +221,27 @@ class Code:
         following = phis[0] + step
         for phi, later in zip(phis, (following, *loop.values), strict=True):
             function.also(phi.ir, later.ir, function.block)
-        after = function.new_block()
         function.branch((following < stop).ir, body, after)
-        function.block = after
+        last, function.block = function.block, after
+        if skips:
+            loop.values = self._either(carry, before, loop.values, last)
 
     @contextmanager
-    def loops(self, shape: Sequence[Index], carry: Sequence[Value] = ()) -> Iterator[Loop]:
+    def loops(
+        self, shape: Sequence[Index], carry: Sequence[Value] = (), may_skip: bool = False
+    ) -> Iterator[Loop]:
         """Nested loops, whose `index` is a tuple."""
         if not shape:
             yield Loop((), list(carry))
             return
-        with self.loop(shape[0], carry) as outer:
+        with self.loop(shape[0], carry, may_skip=may_skip) as outer:
             index = self.hidden(outer.index)
-            with self.loops(shape[1:], outer.values) as inner:
+            with self.loops(shape[1:], outer.values, may_skip) as inner:
                 whole = Loop((index, *inner.index), inner.values)
                 yield whole
-                outer.values = inner.values = whole.values
+                inner.values = whole.values
+            outer.values = inner.values
+        whole.values = outer.values
 
     def tiles(
         self, count: int, size: int, overlap: bool = False, end: Index | None = None

@@ -15,11 +15,12 @@ from atoll.devices.fusion.kernel import Kernel, Launch
 from atoll.devices.fusion.language import F32
 from atoll.devices.fusion.lowering.placement import Placement
 from atoll.devices.fusion.lowering.tensors import carrier, zero_point
-from atoll.devices.fusion.needs import live_part
+from atoll.devices.fusion.needs import Stop, live_part
 from atoll.devices.fusion.vectors import Vectors
 from atoll.devices.fusion.views import View, common_shape, reshaped
 from atoll.devices.protocol import Control
 from atoll.graph import Node, Shape, Tensor
+from atoll.graph.tensor import Extent
 
 _HEAVIEST = 64  # Steps and leaves in one expression, which bounds each kernel's code and compile time.
 _SHARED_BYTES = 1 << 18  # Constants up to this size are compared, and kept once.
@@ -63,18 +64,25 @@ class Lowering:
         turns: int = 0,
         jumps_to: object = None,
         lands: object = None,
+        stops: Sequence[Stop] = (),
     ) -> None:
         nodes = sorted(self._current, key=lambda node: node.origins)
         label = " + ".join(dict.fromkeys(node.operator for node in nodes)) or "copy"
         origins = tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
-        self.shared.launches.append(Launch(kernel, views, label, origins, jumps_to, lands, turns))
+        launch = Launch(kernel, views, label, origins, jumps_to, lands, turns, stops=tuple(stops))
+        self.shared.launches.append(launch)
 
     def compute(self, recipe: Recipe, views: list[View]) -> None:
         """Launch the device's kernel for one expression of each element. The last view is the output."""
         raise NotImplementedError
 
-    def reduce(self, body: Recipe, fold: str, dtype: np.dtype, last: Recipe, views: list[View]) -> None:
-        """Launch its kernel for a fold. The views of `body` come first, and have inner axes at their end."""
+    def reduce(
+        self, body: Recipe, fold: str, dtype: np.dtype, last: Recipe, views: list[View], stops: Sequence[Stop]
+    ) -> None:
+        """Launch its kernel for a fold. The views of `body` come first, and have inner axes at their end.
+
+        Past the `stops` along those, no term changes the result.
+        """
         raise NotImplementedError
 
     def once(self, key: Hashable, make: Callable[[], Result]) -> Result:
@@ -142,6 +150,11 @@ class Lowering:
         self.tables.pop(tensor, None)
         with self.filling(tensor, out := self.placement.place(tensor)):
             self.values[tensor] = self.store(term, out)
+
+    def count(self, extent: Extent) -> View | None:
+        """Where kernels find a live size."""
+        found = self.values.get(extent.size)
+        return found if isinstance(found, View) and found.buffer.data is None else None
 
     @contextmanager
     def filling(

@@ -149,9 +149,10 @@ class Layer:
         low, shape = self.low, view.shape
         rows %= len(shape)
         inner, kept = range(rows, len(shape)), (*shape[:rows], *[1] * (len(shape) - rows))
-        least = low.temporary(Folded(low, view, shape, inner, "minimum", F32), kept)
+        idle = self.x.filled_with(0) if view == low.view(self.x) else ()  # The range has zero in any case.
+        least = low.temporary(Folded(low, view, shape, inner, "minimum", F32, idle), kept)
         # `least` has any NaN.
-        greatest = low.temporary(Folded(low, view, shape, inner, "at_least", F32), kept)
+        greatest = low.temporary(Folded(low, view, shape, inner, "at_least", F32, idle), kept)
         per_unit = low.temporary(apply(steps.steps_per_unit, least, greatest), kept)
         zeros = low.temporary(apply(steps.row_zero_point, least, greatest, per_unit), kept, I32)
         scales = low.temporary(apply(steps.divide, low.constant(1.0, shape=kept), per_unit), kept)

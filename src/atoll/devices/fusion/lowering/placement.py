@@ -26,7 +26,9 @@ class Placement:
         self.fuse, self._target = fuse, target
         self.consumers = consumers = graph.consumers()
         # Kernels read the sizes at which they stop from memory.
-        returned = {*graph.outputs, *(each.size for tensor in graph.tensors() for each in tensor.extents)}
+        returned = set(graph.outputs)
+        for tensor in graph.tensors():
+            returned.update(each.size for each in (*tensor.extents, *(f.extent for f in tensor.fillings)))
         kernels: dict[Node, Node] = {}  # The last node of the kernel that each node joins.
         for node in reversed(graph.nodes):
             operator, kernels[node] = lookup(node.operator), node

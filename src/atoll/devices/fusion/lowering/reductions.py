@@ -37,28 +37,31 @@ def _total(
     low: Lowering, term: Term, x: Tensor, shape: Sequence[int], axes: Sequence[int], levels: bool = False
 ) -> Folded:
     """A sum, of levels if the tensor is quantized or the term is said to hold them."""
+    idle = x.filled_with(0) if shape == x.shape else ()
     if not (levels or _leveled(x)):
-        return Folded(low, term, shape, axes, "sum", x.dtype)
+        return Folded(low, term, shape, axes, "sum", x.dtype, idle)
     term = apply(steps.centred, term)
     if math.prod(shape[axis] for axis in axes) * 256**x.dtype.itemsize < 2**31:
-        return Folded(low, term, shape, axes, "sum", I32)
-    return Folded(low, apply(steps.convert, term, dtype=I64), shape, axes, "sum", I64)
+        return Folded(low, term, shape, axes, "sum", I32, idle)
+    return Folded(low, apply(steps.convert, term, dtype=I64), shape, axes, "sum", I64, idle)
 
 
 def _extreme(
     low: Lowering, term: Term, x: Tensor, shape: Sequence[int], axes: Sequence[int], fold: str
 ) -> Term:
+    last = (1, 0) if x.dtype == BOOL else (math.inf, -math.inf)
+    idle = x.filled_with(last[fold != "minimum"]) if shape == x.shape else ()
     if x.dtype == BOOL:
         return apply(
             steps.convert,
-            Folded(low, apply(steps.convert, term, dtype=U8), shape, axes, fold, U8),
+            Folded(low, apply(steps.convert, term, dtype=U8), shape, axes, fold, U8, idle),
             dtype=BOOL,
         )
     if not _leveled(x):
-        return Folded(low, term, shape, axes, fold, x.dtype)
+        return Folded(low, term, shape, axes, fold, x.dtype, idle)
     if isinstance(term, View):
-        return apply(steps.level, Folded(low, term, shape, axes, fold, term.dtype), zero=term.zero)
-    return apply(steps.level, Folded(low, apply(steps.centred, term), shape, axes, fold, I32), zero=0)
+        return apply(steps.level, Folded(low, term, shape, axes, fold, term.dtype, idle), zero=term.zero)
+    return apply(steps.level, Folded(low, apply(steps.centred, term), shape, axes, fold, I32, idle), zero=0)
 
 
 @lowers("SUM", "MEAN", "REDUCE_PROD", *_FOLDS, takes_expressions=True)
@@ -69,7 +72,7 @@ def reduction(low: Lowering, node: Node) -> None:
     if node.operator in _FOLDS:
         result = _extreme(low, term, x, x.shape, axes, _FOLDS[node.operator])
     elif node.operator == "REDUCE_PROD":
-        result = Folded(low, term, x.shape, axes, "product", x.dtype)
+        result = Folded(low, term, x.shape, axes, "product", x.dtype, x.filled_with(1))
     elif node.operator == "MEAN" and x.dtype.kind != "f" and not _leveled(x):
         total = Folded(low, apply(steps.convert, term, dtype=I64), x.shape, axes, "sum", I64)
         mean = apply(steps.divide, total, terms.filled(low, np.int64(operator.count(node)), y.size))
@@ -213,7 +216,8 @@ def softmax(low: Lowering, node: Node) -> None:
         if operator.beta != 1:
             below = apply(steps.multiply, below, terms.filled(low, np.array(operator.beta, x.dtype), x.size))
         powers = low.temporary(terms.formula("EXP", below), x.shape, x.dtype)
-        total, whole = Folded(low, powers, x.shape, [axis], "sum", x.dtype), x.dtype.type(1)
+        idle = x.filled_with(-math.inf) if operator.beta > 0 else ()  # Their powers are zero.
+        total, whole = Folded(low, powers, x.shape, [axis], "sum", x.dtype, idle), x.dtype.type(1)
     share = apply(
         steps.divide, terms.filled(low, np.array(whole), rows), apply(steps.convert, total, dtype=whole.dtype)
     )

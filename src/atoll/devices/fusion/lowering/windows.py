@@ -6,13 +6,14 @@ kernel that pads for itself absorbs a PAD before it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from atoll.devices.fusion.views import View
+from atoll.devices.fusion.views import View, dense_strides
 from atoll.graph import Graph, Node, Tensor
+from atoll.graph.tensor import Extent, Filling
 from atoll.operators import arithmetic, operator_of
 from atoll.operators.assemblies import Pad
 from atoll.operators.compose import Composer
@@ -78,6 +79,8 @@ def settle_padding(
                     padded[key] = add(
                         "PADV2", x, np.array(margins, np.int32), add.constant(fill, x.quantization)
                     )
+                    if fill == arithmetic.zero(x):
+                        padded[key].fillings = tuple(_zeros_after(x, padded[key], margins))
                     nodes.update(dict.fromkeys(add.nodes))
                 x = padded[key]
             inputs = [x, *node.inputs[1:]]
@@ -93,6 +96,16 @@ def settle_padding(
             )
         nodes[node] = None
     return replace(graph, nodes=list(nodes))
+
+
+def _zeros_after(x: Tensor, padded: Tensor, margins: Sequence[tuple[int, int]]) -> Iterator[Filling]:
+    """Zeros past a live size are still there once more are put around them."""
+    for extent, value, margin in x.filled_with(0):
+        for axis, (old, new) in enumerate(
+            zip(dense_strides(x.shape), dense_strides(padded.shape), strict=True)
+        ):
+            if (extent.capacity, extent.inner) == (x.shape[axis], old):
+                yield Filling(Extent(padded.shape[axis], new, extent.size), value, margin + margins[axis][0])
 
 
 def _rectifies(node: Node | None) -> bool:

@@ -54,6 +54,10 @@ class Depthwise(Kernel):
     stops_early = True
 
     @property
+    def stopping_axes(self) -> int:
+        return _COLUMN + 1
+
+    @property
     def groups(self) -> int:
         return ceiling(self.rows.taps, self.product.group)
 
@@ -96,6 +100,8 @@ class Depthwise(Kernel):
                 ):
                     (ring + slot.index * (columns * channels) + loop.index).store(self._blank(v))
 
+        end = operands[-1].stops.get(_COLUMN)
+        reach = None if end is None else (end - 1) * self.columns.stride + self.columns.span
         whole = outputs == rows.outputs and rows.size <= _MOST_PASSES
 
         def row_at(index: Index) -> Pointer:
@@ -122,14 +128,16 @@ class Depthwise(Kernel):
                         each._replace(pointer=each.pointer + move)
                         for each, move in zip(here, moves, strict=False)
                     ]
-                    self._feed(v, fed, into, earlier, Pass(top + row, rows.size) if whole else None)
+                    self._feed(v, fed, into, earlier, Pass(top + row, rows.size) if whole else None, reach)
                 if rows.before or rows.after:
                     with v.when(~inside), v.loop(self.columns.size * channels, step=v.lanes) as blank:
                         self._enter(v, self._blank(v), into + blank.index, earlier + blank.index)
                 past = row - (rows.span - 1)
                 with v.when((past >= 0) & (_remainder(v, past, rows.stride) == 0)):
                     output = (past.to(U64) / rows.stride).to(I64)
-                    self._read(v, [operand.at((0, 0, output)) for operand in here[split + 2 :]], row, row_at)
+                    self._read(
+                        v, [operand.at((0, 0, output)) for operand in here[split + 2 :]], row, row_at, end
+                    )
 
     def _blank(self, v: Vectors) -> Value:
         if self.product.group == 1:
@@ -140,7 +148,13 @@ class Depthwise(Kernel):
         into.store(value if self.product.group == 1 else v.shift_in(earlier.load(v.lanes), value))
 
     def _feed(
-        self, v: Vectors, operands: Sequence[Operand], into: Pointer, earlier: Pointer, ahead: Pass | None
+        self,
+        v: Vectors,
+        operands: Sequence[Operand],
+        into: Pointer,
+        earlier: Pointer,
+        ahead: Pass | None,
+        end: Index | None,
     ) -> None:
         """Put one row of the input into the ring."""
         column, channel, count = _COLUMN + 1, _CHANNEL + 1, self.columns.size
@@ -150,7 +164,7 @@ class Depthwise(Kernel):
             _, size, overlap = self.contraction.rows(type(v), count)
         # Shifting a row into its own place must happen once.
         in_place = self.product.group > 1 and self.ring_shape(v.lanes)[0] == self.rows.dilation
-        for start, columns in v.tiles(count, size, overlap and not in_place):
+        for start, columns in v.tiles(count, size, overlap and not in_place, end):
             here = [operand.at([0] * column + [start]) for operand in operands]
             if self.contraction:
                 patch, sums = self.contraction.accumulate(v, here, column, channel, columns, ahead)
@@ -176,7 +190,9 @@ class Depthwise(Kernel):
             return levels.real(v, result)
         return levels.stored(v, [result], I32, self.zero)[0]
 
-    def _read(self, v: Vectors, operands: Sequence[Operand], row: Value, row_at: Any) -> None:
+    def _read(
+        self, v: Vectors, operands: Sequence[Operand], row: Value, row_at: Any, end: Index | None
+    ) -> None:
         """Make the output row whose windows end at `row`."""
         product, columns, tile = self.product, self.columns, self._tile()
         slots, _, channels = self.ring_shape(v.lanes)
@@ -187,7 +203,7 @@ class Depthwise(Kernel):
             return row_at(row + (math.lcm(slots, gap) * self.groups - (self.groups - 1) * gap) + group * gap)
 
         known = [group_row(group) for group in range(self.groups if unrolled else 0)]
-        for start, size in v.tiles(columns.outputs, tile, overlap=True):
+        for start, size in v.tiles(columns.outputs, tile, True, end):
             for first, count in v.tiles(self.width, v.lanes):
                 weights, initial, *last = (operand.at((0, 0, 0, start, first)) for operand in operands)
                 patch = Patch(v, _CHANNEL, [VectorSite(((_COLUMN, x),), count) for x in range(size)])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion import folds
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
-from atoll.devices.fusion.language import BOOL, F64, I32, I64, Value
+from atoll.devices.fusion.language import BOOL, F64, I32, I64, Index, Value
 from atoll.devices.fusion.levels import Stored
 from atoll.devices.fusion.recipes import instructions
 from atoll.devices.fusion.views import View
@@ -100,10 +100,13 @@ class Reduction(Kernel):
 
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
         _, walk, inner = self._plan(v.lanes, operands)
+        ends = operands[-1].inner_ends()
         for position, patch in walk.turns(v, operands[-1].shape, operands[-1].stops):
             here = [operand.at(position) for operand in operands]
             body, last = here[: self.body.operands], here[self.body.operands :]
-            totals = self._down(patch, body) if inner is None else [self._along(patch, body, inner)]
+            totals = (
+                self._down(patch, body, ends) if inner is None else [self._along(patch, body, inner, ends)]
+            )
             patch.finish(
                 self.last, last, [_flipped(each) for each in totals] if self._mirrored(v) else totals
             )
@@ -113,11 +116,11 @@ class Reduction(Kernel):
             patch.v.constant(folds.identity(self._kind(patch.v), self.dtype), self.dtype, patch.lanes)
         ] * count
 
-    def _down(self, patch: Patch, body: Sequence[Operand]) -> list[Value]:
+    def _down(self, patch: Patch, body: Sequence[Operand], ends: Mapping[int, Index]) -> list[Value]:
         """Each lane is a result of its own."""
         v, inner = patch.v, body[0].shape[self.free :]
         size = instructions(self.body) * len(patch.sites)
-        if self.fold in ("maximum", "minimum") and math.prod(inner) * size <= _UNROLLED // 4:
+        if self.fold in ("maximum", "minimum") and math.prod(inner) * size <= _UNROLLED // 4 and not ends:
             # A small window is written out, so that its first term can stand in for the identity.
             totals, *others = (
                 self._terms(patch, [operand.at([0] * self.free + list(index)) for operand in body])
@@ -126,8 +129,9 @@ class Reduction(Kernel):
             for terms in others:
                 totals = [self._combine(v, *pair) for pair in zip(totals, terms, strict=True)]
             return totals
-        unrolled = inner[-1] * size <= _UNROLLED
-        with v.loops(inner[:-1] if unrolled else inner, self._start(patch, len(patch.sites))) as loop:
+        counts = [ends.get(axis, count) for axis, count in enumerate(inner, self.free)]
+        unrolled = isinstance(counts[-1], int) and inner[-1] * size <= _UNROLLED
+        with v.loops(counts[:-1] if unrolled else counts, self._start(patch, len(patch.sites)), True) as loop:
             moved = [operand.at([0] * self.free + list(loop.index)) for operand in body]
             for index in range(inner[-1] if unrolled else 1):
                 position = placed(self.free + len(inner), {self.free + len(inner) - 1: index})
@@ -135,7 +139,7 @@ class Reduction(Kernel):
                 loop.values = [self._combine(v, *pair) for pair in zip(loop.values, terms, strict=True)]
         return loop.values
 
-    def _along(self, patch: Patch, body: Sequence[Operand], axis: int) -> Value:
+    def _along(self, patch: Patch, body: Sequence[Operand], axis: int, ends: Mapping[int, Index]) -> Value:
         """Each result has whole vectors of its own, which are folded into one lane at the end."""
         v, whole, rows = patch.v, body[0].shape, patch.sites[0].used
         others = [other for other in range(self.free, len(whole)) if other != axis]
@@ -164,19 +168,35 @@ class Reduction(Kernel):
                     totals[chain * rows + row] = new
             return totals
 
-        with v.loops([whole[other] for other in others], self._start(patch, rows * chains)) as outer:
+        def take_rest(totals: list[Value], moved: Sequence[Operand], start: Index, end: Index) -> list[Value]:
+            """Up to an end that the run gives."""
+            with v.loop(end, totals, start, v.lanes, may_skip=True) as loop:
+                at = v.minimum(loop.index, whole[axis] - v.lanes)
+                lanes = v.constants(range(v.lanes), I32)
+                counted = (lanes >= (loop.index - at).to(I32)) & (lanes < (end - at).to(I32))
+                here = [operand.at(placed(len(whole), {axis: at})) for operand in moved]
+                pairs = zip(take(loop.values[:rows], here, [(0, v.lanes)]), loop.values, strict=False)
+                loop.values = [*(v.where(counted, *pair) for pair in pairs), *loop.values[rows:]]
+            return loop.values
+
+        counts = [ends.get(other, whole[other]) for other in others]
+        with v.loops(counts, self._start(patch, rows * chains), may_skip=True) as outer:
             moved = [
                 operand.at(placed(len(whole), dict(zip(others, outer.index, strict=True))))
                 for operand in body
             ]
             full = whole[axis] // span * span
+            stop = v.value(ends[axis]) / span * span if axis in ends else full
             if full:
-                with v.loop(full, outer.values, step=span) as loop:
+                with v.loop(stop, outer.values, step=span, may_skip=True) as loop:
                     here = [operand.at(placed(len(whole), {axis: loop.index})) for operand in moved]
                     loop.values = take(loop.values, here, cover(span, v.lanes, False))
                 outer.values = loop.values
-            rest = [(full + start, count) for start, count in cover(whole[axis] - full, v.lanes, False)]
-            outer.values = take(outer.values, moved, rest)
+            if axis in ends:
+                outer.values = take_rest(outer.values, moved, stop, ends[axis])
+            else:
+                rest = [(full + start, count) for start, count in cover(whole[axis] - full, v.lanes, False)]
+                outer.values = take(outer.values, moved, rest)
         totals = outer.values[:rows]
         for place, total in enumerate(outer.values[rows:]):
             totals[place % rows] = self._combine(v, totals[place % rows], total)

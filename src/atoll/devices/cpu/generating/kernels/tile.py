@@ -107,10 +107,11 @@ class Contraction:
         sums = patch.load(initial)
         if not self.sparse:
             zeros = [NIBBLE_ZERO] * vectors * self.nibbles
+            end = operands[-1].stops.get(len(inputs.shape) - 1) if operands[-1].inner_ends() else None
             with v.loops(self.taps, sums) as tap:
                 x, w = (each.at([*[0] * (channel + 1), *tap.index]) for each in (inputs, weights))
                 fetch = ahead and self._fetch(weights, channel, ahead, tap.index)
-                sums = tap.values = self.along_run(v, x, w, axis, channel, tap.values, zeros, fetch)
+                sums = tap.values = self.along_run(v, x, w, axis, channel, tap.values, zeros, fetch, end)
         if self.extras:
             more, offsets = operands[3], operands[4].pointer
             with v.loop(offsets[0].to(I64), sums) as loop:
@@ -162,21 +163,27 @@ class Contraction:
         sums: list[Value],
         zeros: Sequence[Value | int],
         fetch: Fetch | None = None,
+        end: Index | None = None,
     ) -> list[Value]:
-        """All the steps of one tap. Any `zeros`, one for each vector, come off the stored weights."""
+        """One tap's steps, to any `end`. Any `zeros`, one for each vector, come off the stored weights."""
         stride, turn = weights.strides[channel + 1 + len(self.taps)], self._turn(len(sums))
         whole = self.steps // turn * turn
+        stop = whole if end is None else v.value(end) / turn * turn
 
         def advance(sums: list[Value], first: Index, count: int) -> list[Value]:
             x, w = inputs.pointer + first * self.product.group, weights.pointer + first * stride
             return self._advance(v, x, inputs.strides[axis], self._reader(v, w, stride, zeros), sums, count)
 
-        with v.loop(whole, sums, step=turn) as loop:
+        with v.loop(stop, sums, step=turn, may_skip=True) as loop:
             if fetch:
                 for line in range(0, turn * fetch.share, _LINE):
                     v.prefetch(fetch.start + loop.index * fetch.share + line)
             loop.values = advance(loop.values, loop.index, turn)
-        return advance(loop.values, whole, self.steps - whole)
+        if end is None or turn == 1:
+            return advance(loop.values, whole, self.steps - whole)
+        with v.loop(end, loop.values, stop, may_skip=True) as rest:
+            rest.values = advance(rest.values, rest.index, 1)
+        return rest.values
 
     def widened(self, stored: Value) -> Value:
         """Unsigned bytes as integers of the product's width."""

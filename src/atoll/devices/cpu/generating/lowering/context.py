@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from atoll.devices.cpu.generating.kernels.elementwise import ElementwiseKernel
@@ -10,6 +12,7 @@ from atoll.devices.cpu.generating.lowering.placement import CpuPlacement
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.rules import COMMON, Rules
+from atoll.devices.fusion.needs import Stop
 from atoll.devices.fusion.views import View
 
 RULES = Rules(COMMON)
@@ -24,9 +27,11 @@ class CpuLowering(Lowering):
         views = self._lengthened(views)
         self.launch(ElementwiseKernel(len(views[0].shape), recipe), views)
 
-    def reduce(self, body: Recipe, fold: str, dtype: np.dtype, last: Recipe, views: list[View]) -> None:
+    def reduce(
+        self, body: Recipe, fold: str, dtype: np.dtype, last: Recipe, views: list[View], stops: Sequence[Stop]
+    ) -> None:
         kernel = Reduction(len(views[-1].shape), body, fold, dtype, last)
-        self.launch(kernel.ordered(self.target, views), views)
+        self.launch(kernel.ordered(self.target, views), views, stops=stops)
 
     def _lengthened(self, views: list[View]) -> list[View]:
         """Where only constants keep the last axis short, as with a mean for each colour, repeat them."""

@@ -15,8 +15,10 @@ from atoll.devices.fusion.language import F32, I16, I32
 from atoll.devices.fusion.lowering.layers import Layer
 from atoll.devices.fusion.lowering.tensors import zero_as
 from atoll.devices.fusion.views import View
-from atoll.graph import Node
+from atoll.graph import Node, Tensor
+from atoll.graph.tensor import Extent
 from atoll.operators.geometry import Axis
+from atoll.operators.products import BatchMatmul
 
 # Cycles of the reduction kernel.
 _WIDENING_BOTH = 2.5  # For a vector of integer products.
@@ -77,7 +79,10 @@ class CpuLayer(Layer):
             return self.biased(self.folded(inputs, rank, everywhere))
         varies = any(stride for size, stride in everywhere.axes[:rank] if size > 1)
         if weights.buffer.data is None or varies:
-            return self.biased(Sums(low, product, inputs, rank, everywhere))
+            sums = Sums(low, product, inputs, rank, everywhere)
+            if weights.buffer.data is None and product.group == 1:
+                sums.live_depth = self._live_depth()
+            return self.biased(sums)
 
         constant = self.constant_weights(weights.with_axes(everywhere.axes[rank:]))
         tiled = Sums(low, product, inputs, rank, constant)
@@ -91,6 +96,19 @@ class CpuLayer(Layer):
         if fastest is None:
             return self.biased(self.folded(inputs, rank, everywhere))
         return fastest if self.bias_included else self.biased(fastest)
+
+    def _live_depth(self) -> View | None:
+        """The size past which both matrices of a product hold zeros, along the axis that they share."""
+        if not isinstance(self.operator, BatchMatmul):
+            return None
+
+        def ends(x: Tensor, last: bool) -> list[Extent]:
+            shared = (x.shape[-1], 1) if last else x.shape[-2:]
+            return [f.extent for f in x.filled_with(0) if f.extent[:2] == shared and not f.margin]
+
+        sizes = {each.size for each in ends(self.w, self.operator.adj_y)}
+        found = (self.low.count(each) for each in ends(self.x, not self.operator.adj_x) if each.size in sizes)
+        return next(found, None)
 
     def _folding_cycles(self, sums: Sums) -> float:
         """What the reduction kernel would take. It wins where there are too few channels to fill the tile.

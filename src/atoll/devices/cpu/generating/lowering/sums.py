@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from atoll.devices.fusion.language import F16, F32, I8, U8
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.folding import Folded
 from atoll.devices.fusion.lowering.layers import Weights, centred_values
+from atoll.devices.fusion.needs import Stop
 from atoll.devices.fusion.views import View, common_shape, merged, reshaped
 from atoll.graph import Shape
 from atoll.system.once import once
@@ -67,6 +69,8 @@ class Sums(Producer):
     Weights that are not constant, or not the same for all pixels, are a view
     [*pixels, group, channel, *taps, depth].
     """
+
+    live_depth: View | None = None  # A size past which both factors are zero.
 
     def __init__(
         self,
@@ -129,7 +133,9 @@ class Sums(Producer):
                 contraction, operands = self.operands(blocks)
                 operands += [view.blocks(self.rank + 1, *blocks) for view in (*views, out)]
                 operands = merged(operands, 0, self.rank + 2)
-                self.low.launch(Dot(len(operands[-1].shape) - 1, contraction, last), operands)
+                size, depth = self.live_depth, len(operands[0].shape) - 1
+                stops = [Stop(depth, size, Fraction(1), Fraction(0))] if size else []
+                self.low.launch(Dot(len(operands[-1].shape) - 1, contraction, last), operands, stops=stops)
 
         self.low.writable(out, self.shape, write)
 
