@@ -208,9 +208,9 @@ class Code:
             yield Loop(start, list(carry))
             return
         function, before = self.function, self.function.block
-        body, after = function.new_block(), function.new_block()
-        if skips := may_skip and isinstance(stop, Value):
-            function.branch((self.value(start) < stop).ir, body, after)
+        body = function.new_block()
+        if skipped := function.new_block() if may_skip and isinstance(stop, Value) else None:
+            function.branch((self.value(start) < stop).ir, body, skipped)
         else:
             function.jump(body)
         function.block = body
@@ -221,9 +221,10 @@ class Code:
         following = phis[0] + step
         for phi, later in zip(phis, (following, *loop.values), strict=True):
             function.also(phi.ir, later.ir, function.block)
+        after = skipped or function.new_block()
         function.branch((following < stop).ir, body, after)
         last, function.block = function.block, after
-        if skips:
+        if skipped:
             loop.values = self._either(carry, before, loop.values, last)
 
     @contextmanager
