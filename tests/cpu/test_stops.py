@@ -6,17 +6,19 @@ import pytest
 
 from atoll.devices.cpu.generating import generator
 from atoll.devices.cpu.generating.kernels.dot import Dot
+from atoll.devices.cpu.generating.kernels.reduction import Reduction
 from tests.cpu.harness import RUNNABLE
 from tests.passes.varying import MODELS, MOST, SIZES, compare
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("name", ["quantized_attention", "empty_folds"])
 @pytest.mark.arm
-def test_every_target_gives_the_same_bits_at_every_size(target):
-    build, shapes, least = MODELS["quantized_attention"]
+def test_every_target_gives_the_same_bits_at_every_size(name, target):
+    build, shapes, least = MODELS[name]
     _, apart = compare(build(), shapes, [size for size in SIZES if size >= least], target, threads=3)
-    assert apart == [SIZES[0]]
+    assert set(apart) - {0} == {SIZES[0]}
 
 
 @pytest.mark.slow
@@ -34,3 +36,6 @@ def test_every_product_stops_early(name):
     products = [launch for launch in found if isinstance(launch.kernel, Dot)]
     assert len(products) >= 4
     assert [launch.label for launch in products if not launch.stops] == []
+    along = [each for each in found if isinstance(each.kernel, Reduction) and "SOFTMAX" in each.label]
+    along += [launch for launch in products if "BATCH_MATMUL" in launch.label][-1:]
+    assert all(max(stop.axis for stop in each.stops) >= len(each.views[-1].shape) for each in along)

@@ -81,6 +81,35 @@ def test_what_the_model_refuses_at_a_fixed_size_is_refused_at_a_live_one():
     assert_identical(net.run(x, np.int32([3])), [x[3] + x])
 
 
+@pytest.fixture
+def doubler():
+    b = atoll.Builder()
+    x, count = b.input("x", (None, 2)), b.input("count", (), "int32")
+    net = on_defaults(b.build([b.add(x, x), b.node("RANGE", 0, count, 1)]), input_shapes=[(3, 2), ()])
+    for size in (3, 4):
+        net.run(weights(size, 2), np.array(2, np.int32))
+    return net
+
+
+def test_the_fast_path_of_open_sizes_takes_only_what_fits(doubler):
+    [instance] = open_instances(doubler)
+    run, x, three = instance.workspace(), weights(4, 2), np.array(3, np.int32)
+    assert_identical(run((x, three), None, None), [x + x, np.arange(3, dtype=np.int32)])
+    out = np.zeros_like(x)
+    assert run((x, three), [out, None], None)[0] is out
+    assert_identical([out], [x + x])
+    unfit = [(x,), (x.tolist(), three), (x.astype(float), three), (x, three.astype(int)), (x[:3], three)]
+    for inputs in (*unfit, (x, np.array(999, np.int32))):
+        assert run(inputs, None, None) is None
+    for outputs in ([out], [out[:3], None], [out.astype(float), None], [None, np.zeros(64, np.int32)]):
+        assert run((x, three), outputs, None) is None
+
+
+def test_a_profile_is_of_the_program_that_runs(doubler):
+    assert doubler.profile(weights(9, 2), np.array(5, np.int32), runs=1).kernels
+    assert len(doubler._variants()._kept) == 1
+
+
 def decoder():
     """It attends to all of its rows so far, and appends one."""
     b = atoll.Builder()

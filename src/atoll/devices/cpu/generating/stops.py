@@ -28,7 +28,8 @@ def with_stops(launches: Sequence[Launch]) -> list[Launch]:
         return list(launches)
     unseen = Counter(view.buffer for launch in launches for view in _reads(launch))
     wanted: dict[Storage, list[Need]] = {}  # Each of these holds for all the readers seen so far.
-    counts = {each.size.buffer for launch in launches for each in (*launch.needs, *launch.stops)}
+    counts = {need.size.buffer for launch in launches for need in launch.needs}
+    counts.update(stop.size.buffer for launch in launches for stop in launch.stops)
     results = []
     for launch in reversed(launches):
         out = launch.views[-1]

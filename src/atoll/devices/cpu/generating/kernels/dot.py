@@ -22,16 +22,19 @@ _SURE_PASSES = 2
 
 
 def _tiles(v: Vectors, count: int, rows: Rows, end: Index | None) -> Iterator[tuple[Index, int]]:
-    """Where the run says how many rows there are, a tile of half the height takes the last few."""
-    half = rows.size // 2
-    if not isinstance(end, Value) or half < 2:
+    """Where the run says how many rows there are, a lower tile takes the last few.
+
+    One of under two thirds of the height would be no quicker, since it waits for its own sums.
+    """
+    lower = rows.size * 2 // 3
+    if not isinstance(end, Value) or lower < 2:
         yield from v.tiles(count, rows.size, rows.overlap, end)
         return
-    covered = (end + (rows.size - half - 1)) / rows.size * rows.size
+    covered = (end + (rows.size - lower - 1)) / rows.size * rows.size
     with v.when(covered > 0):
         yield from v.tiles(count, rows.size, True, covered)
     with v.when(covered < end):
-        yield v.hidden(v.minimum(covered, count - half)), half
+        yield v.hidden(v.minimum(covered, count - lower)), lower
 
 
 @dataclass(frozen=True)
