@@ -35,7 +35,7 @@ class Node:
     @property
     def operands(self) -> list[Tensor]:
         """The inputs that are there."""
-        return [tensor for tensor in self.inputs if tensor is not None]
+        return list(filter(None, self.inputs))
 
     @property
     def output(self) -> Tensor:

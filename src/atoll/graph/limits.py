@@ -28,7 +28,7 @@ def check_shape(what: object, shape: Shape, itemsize: int = 1, *, constant: bool
     if shape and min(shape) < 0:
         raise ModelError(f"{what} has a negative dimension")
     # An empty tensor's other dimensions count too, since strides and loops are made from them.
-    elements = math.prod(int(size) or 1 for size in shape)
+    elements = math.prod(map(int, filter(None, shape)))
     if elements > MAX_ELEMENTS and not constant:
         raise ModelError(f"{what} has {elements:,} elements; the limit is {MAX_ELEMENTS:,}")
     if elements * itemsize > MAX_TENSOR_BYTES:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple, TypeVar
 
 from atoll.system.once import once
@@ -28,14 +28,19 @@ class Atom(NamedTuple):
 
 
 Term = tuple[Atom, ...]
+_ONE = (((), 1),)
 
 
 class Size:
     def __init__(self, terms: int | Iterable[tuple[Term, int]]) -> None:
-        total: Counter[Term] = Counter()
-        for term, factor in [((), terms)] if isinstance(terms, int) else terms:
-            total[term] += factor
-        self.terms = tuple(sorted((term, factor) for term, factor in total.items() if factor))
+        self.terms: tuple[tuple[Term, int], ...]
+        if isinstance(terms, int):
+            self.terms, self.symbols, self.full = (((), terms),) if terms else (), frozenset(), terms
+        else:
+            total: dict[Term, int] = {}
+            for term, factor in terms:
+                total[term] = total.get(term, 0) + factor
+            self.terms = tuple(sorted([pair for pair in total.items() if pair[1]]))
         self._hash = hash(self.terms)
 
     @classmethod
@@ -74,10 +79,18 @@ class Size:
         return " + ".join("*".join([str(k), *(atom.name for atom in term)]) for term, k in self.terms) or "0"
 
     def __add__(self, other: Size | int) -> Size:
-        return Size(self.terms + as_size(other).terms)
+        other = as_size(other)
+        if not (self.symbols or other.symbols):
+            return _whole(self.full + other.full)
+        return Size(self.terms + other.terms) if other.terms else self
 
     def __mul__(self, other: Size | int) -> Size:
-        return Size((tuple(sorted(a + b)), j * k) for a, j in self.terms for b, k in as_size(other).terms)
+        other = as_size(other)
+        if not (self.symbols or other.symbols):
+            return _whole(self.full * other.full)
+        if _ONE in (self.terms, other.terms):
+            return self if other.terms == _ONE else other
+        return Size((tuple(sorted(a + b)), j * k) for a, j in self.terms for b, k in other.terms)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -142,12 +155,15 @@ class Size:
         return reduce(lambda a, b: apply("+", a, b), [product(*pair) for pair in self.terms or [((), 0)]])
 
 
+_whole = lru_cache(maxsize=1024)(Size)  # Most sizes are a few whole numbers, again and again.
+
+
 def as_size(value: Size | int) -> Size:
-    return value if isinstance(value, Size) else Size(int(value))
+    return value if isinstance(value, Size) else _whole(int(value))
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return reduce(Size.__mul__, sizes, Size(1))
+    return reduce(Size.__mul__, sizes, _whole(1))
 
 
 def smaller(a: Size | int, b: Size | int) -> Size:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -146,4 +147,8 @@ class Tensor:
         return self.quantization.zero_points[0] if self.quantization and self.quantization.zero_points else 0
 
     def __repr__(self) -> str:
-        return f"{self.name!r} {self.dtype}{'[?]' if self.dynamic else list(self.shape)}"
+        return f"{self.name!r} {_spelt(self.dtype)}{'[?]' if self.dynamic else list(self.shape)}"
+
+
+# Checks make their messages before they know that they pass, and NumPy is slow to spell a type.
+_spelt = cache(np.dtype.__str__)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
+from operator import attrgetter
 from typing import TypeVar, overload
 
 import numpy as np
@@ -18,6 +20,7 @@ from atoll.operators.detours import detour
 OPERATORS: dict[str, Operator] = {}
 
 _COMMON_HINTS = ("custom_options", "intermediates")  # A file may give these to any node.
+_DYNAMIC = attrgetter("dynamic")
 
 Definition = TypeVar("Definition", bound=type[Operator])
 
@@ -90,11 +93,17 @@ def _infer_shapes(operator: Operator, node: Node) -> None:
             tensor.dynamic = shape is None
             if shape is not None:
                 shape = tuple(map(int, shape))
-                check_shape(f"a result of {list(shape[:16])}", shape, tensor.dtype.itemsize)
+                _check_result(shape, tensor.dtype.itemsize)
                 tensor.shape = shape
-        require(work(node) <= MAX_WORK, f"needs more than the limit of {MAX_WORK:,} operations")
+        if not _is_dynamic(node) and operator.work(node) > MAX_WORK:
+            raise ModelError(f"needs more than the limit of {MAX_WORK:,} operations")
     except ModelError as error:
         raise type(error)(f"{describe(node)}: {error}") from None
+
+
+@lru_cache(maxsize=1024)
+def _check_result(shape: Shape, itemsize: int) -> None:
+    check_shape(f"a result of {list(shape[:16])}", shape, itemsize)
 
 
 def expand(node: Node) -> list[Node] | None:
@@ -164,7 +173,7 @@ def _check_counts(operator: Operator, node: Node) -> None:
 
 
 def _is_dynamic(node: Node) -> bool:
-    return any(tensor is not None and tensor.dynamic for tensor in (*node.inputs, *node.outputs))
+    return any(map(_DYNAMIC, filter(None, (*node.inputs, *node.outputs))))
 
 
 def _awaits_data(operator: Operator, node: Node) -> bool:

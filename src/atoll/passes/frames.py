@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -53,6 +54,7 @@ class AxisFrame:
         return order if whole else None
 
 
+@lru_cache(maxsize=1024)
 def induced(spans: Spans, order: Order) -> Order:
     """A tensor's order, given its frame's. An axis that is not in the frame keeps its place."""
     moved = iter(sorted((i for i, span in enumerate(spans) if span), key=lambda i: order.index(spans[i][0])))

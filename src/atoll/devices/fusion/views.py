@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -100,7 +101,9 @@ class View(NamedTuple):
         return self.with_axes([*self.axes[:axis], *((size, 0) for size in sizes), *self.axes[axis:]])
 
     def slice(self, axis: int, start: int, count: int) -> View:
-        return self.spliced(axis, (count, self.strides[axis]), shift=start * self.strides[axis])
+        buffer, dtype, shape, strides, offset, zero, reach = self
+        shape = (*shape[:axis], count, *shape[axis + 1 :])
+        return View(buffer, dtype, shape, strides, offset + start * strides[axis], zero, reach)
 
     def blocks(self, axis: int, start: int, count: int, width: int) -> View:
         """`count` blocks of `width` along an axis, as two axes."""
@@ -141,16 +144,22 @@ class View(NamedTuple):
 
     def extent(self) -> tuple[int, int]:
         """The first byte that it touches, and the one after the last."""
-        steps = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        low = self.offset + sum(step for step in steps if step < 0)
-        high = self.offset + sum(step for step in steps if step > 0) + max(self.reach, 1)
-        return low * self.dtype.itemsize, high * self.dtype.itemsize
+        low, high, _ = _measured(self.shape, self.strides)
+        size = self.dtype.itemsize
+        return (self.offset + low) * size, (self.offset + high + (self.reach or 1)) * size
 
     def footprint(self) -> int:
         """About how many bytes it touches."""
-        low, high = self.extent()
-        distinct = math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
-        return min(high - low, distinct * self.dtype.itemsize)
+        low, high, distinct = _measured(self.shape, self.strides)
+        return min(high - low + (self.reach or 1), distinct) * self.dtype.itemsize
+
+
+@lru_cache(maxsize=4096)
+def _measured(shape: Shape, strides: Shape) -> tuple[int, int, int]:
+    """How far the first and the last element in memory lie from element zero, and how many there are."""
+    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    distinct = math.prod(size for size, stride in zip(shape, strides, strict=True) if stride)
+    return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0), distinct
 
 
 def common_shape(views: Sequence[View], shape: Shape = ()) -> Shape | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 
 import numpy as np
 import onnx
@@ -38,6 +39,7 @@ class Unsupported(ModelError):
     """Something that is valid in ONNX, and that atoll lacks. The reader names them all in one error."""
 
 
+@lru_cache(maxsize=64)
 def type_name(code: int) -> str:
     known = code in TensorProto.DataType.values()
     return TensorProto.DataType.Name(code).lower() if known else f"number {code}"

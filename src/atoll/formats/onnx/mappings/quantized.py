@@ -117,7 +117,7 @@ def signed(w: Traced, zero: Traced | None) -> tuple[Traced, Traced | None]:
 
 
 def shares_zero(zero: Traced | None) -> bool:
-    return zero is None or len(np.unique(zero.array())) == 1
+    return zero is None or len(set(zero.array().ravel().tolist())) == 1
 
 
 @maps("QLinearConv", sees_quantization=True)

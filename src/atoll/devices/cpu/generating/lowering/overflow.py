@@ -9,6 +9,7 @@ The same list serves weights that are mostly zero, as in a filter bank or a laye
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -27,17 +28,26 @@ _FEWEST_STEPS = 16
 
 def _clipped(weights: np.ndarray, product: Multiplier, chain: int) -> np.ndarray:
     """The part of [..., step, channel, 4] that fits, where `chain` steps are added before widening."""
-    result = weights.clip(-128, 127)
+    result = np.minimum(np.maximum(weights, -128), 127)
     if product.budget:
         room = np.full((2, *result[..., ::chain, :, ::2].shape), product.budget, I16)
         for first in range(chain):
             for place in range(2):  # Each 16-bit sum takes two neighbours from each step.
-                part = result[..., first::chain, :, place::2]
-                up, down = room[..., : part.shape[-3], :, :]
-                np.clip(part, -down, up, out=part)
+                where = result[..., first::chain, :, place::2]
+                up, down = room[..., : where.shape[-3], :, :]
+                where[...] = part = np.minimum(
+                    np.maximum(where.copy(), -down), up
+                )  # NumPy is slow at strides.
                 up -= np.maximum(part, 0)
                 down += np.minimum(part, 0)
     return result
+
+
+def _used(values: np.ndarray) -> np.ndarray:
+    """`any` over the last two axes, which NumPy does slowly because they are short."""
+    flags = (values != 0).reshape(*values.shape[:-2], math.prod(values.shape[-2:]))
+    words = np.ascontiguousarray(flags).view(f"u{math.gcd(flags.shape[-1], 8)}")
+    return functools.reduce(np.bitwise_or, np.moveaxis(words, -1, 0)) != 0
 
 
 def split(
@@ -51,12 +61,12 @@ def split(
     """
     some = weights[:, :: ceiling(weights.shape[1], _SAMPLED_BLOCKS)]
     base, limited = None, product.weights == I8 and (weights.dtype != I8 or bool(product.budget))
-    if some.any((4, 5)).mean() > _SPARSE or math.prod(weights.shape[2:4]) < _FEWEST_STEPS:
+    if _used(some).mean() > _SPARSE or math.prod(weights.shape[2:4]) < _FEWEST_STEPS:
         if not limited:
             return None
         base = _clipped(weights.astype(I16), product, product.chain)
     rest = (weights if base is None else weights - base).reshape(*weights.shape[:2], -1, *weights.shape[-2:])
-    places, found = np.argwhere(rest.any((3, 4))), []
+    places, found = np.argwhere(_used(rest)), []
     rest = rest[tuple(places.T)]
     while len(places):
         part = _clipped(rest.astype(I16), product, 1) if limited else rest
@@ -78,7 +88,7 @@ def split(
     )
     extra[used], steps[:, 1:][used], steps[:, 0] = parts[order], places[order, 2], np.maximum(counts, 1)
     if weights.dtype.kind == "f":
-        skipped = ~weights.any((4, 5)).reshape(len(steps), -1)
+        skipped = ~_used(weights).reshape(len(steps), -1)
         steps = np.hstack([steps[:, :1], np.argsort(skipped, axis=1, kind="stable").astype(I32)])
     return (
         base,
@@ -94,7 +104,7 @@ def byte_product(target: type[Vectors], w: Tensor, axis: int) -> Multiplier | No
     if target.bytes or not target.small_bytes:
         return target.bytes
     rows = np.moveaxis(w.data, axis, 0)
-    starts = np.unique(np.linspace(0, max(len(rows) - target.lanes, 0), _SAMPLED_BLOCKS).astype(int))
+    starts = sorted({*np.linspace(0, max(len(rows) - target.lanes, 0), _SAMPLED_BLOCKS).astype(int)})
     sample = np.stack([rows[start : start + target.lanes] for start in starts]).astype(I16) - w.zero_point
     sample = sample.reshape(*sample.shape[:2], -1)
     depth = sample.shape[2]
@@ -109,7 +119,7 @@ def byte_product(target: type[Vectors], w: Tensor, axis: int) -> Multiplier | No
         (depth / target.shorts.group * target.shorts.cycles, None)
     ]
     for product in target.small_bytes:
-        extra = (_clipped(sample, product, product.chain) != sample).any((2, 3)).sum(1).mean()
+        extra = _used(_clipped(sample, product, product.chain) - sample).sum(1).mean()
         # A step is repeated for a whole block if one of its channels needs it, so then blocks are narrow.
         chosen = product._replace(widest=1) if extra > _RARE * steps else product
         choices.append((steps * product.cycles + max(extra, 1) * _EXTRA_STEP * single, chosen))
