@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from atoll.devices.cpu.generating.batches import MOST_TASKS, Batch, cut, cuts_live, shifts_of
+from atoll.devices.cpu.generating.batches import MOST_TASKS, Batch, cuts_live, shifts_of
 from atoll.devices.cpu.generating.costs import Costs
 from atoll.devices.fusion.kernel import Launch, ceiling
 from atoll.devices.fusion.views import Storage, View
@@ -70,7 +70,11 @@ def chains(launches: Sequence[Launch]) -> Iterator[BandChain]:
             sizes = enumerate(launch.views[-1].shape[: launch.kernel.free])
             longer = (BandChain((*chain.axes, axis), math.gcd(chain.units, size)) for axis, size in sizes)
             found = next(
-                (each for each in longer if each.units > 1 and _windows(launches[:end], each, 1) is not None),
+                (
+                    each
+                    for each in longer
+                    if each.units > 1 and _unit_windows(launches[:end], each) is not None
+                ),
                 None,
             )
             if found is None:
@@ -78,57 +82,66 @@ def chains(launches: Sequence[Launch]) -> Iterator[BandChain]:
             yield (chain := found)
 
 
-def _windows(run: Sequence[Launch], chain: BandChain, count: int) -> Windows | None:
-    """The bytes that the first `count` units touch in each buffer that passes between the launches.
+def _unit_windows(run: Sequence[Launch], chain: BandChain) -> dict[Storage, tuple[int, int, int]] | None:
+    """The bytes that the first unit touches in each buffer that passes between the launches, and their span.
 
     None unless every unit keeps to a window of its own there, and so reads only what it wrote itself.
     """
     written = {launch.views[-1].buffer for launch in run}
-    passed = written.intersection(view.buffer for launch in run for view in launch.views[:-1])
-    windows: Windows = {}
-    spans: dict[Storage, int] = {}
-    for launch, (axis, size) in zip(run, chain.sizes(run, count), strict=True):
+    passed = written.intersection([view.buffer for launch in run for view in launch.views[:-1]])
+    windows: dict[Storage, tuple[int, int, int]] = {}
+    for launch, (axis, size) in zip(run, chain.sizes(run, 1), strict=True):
         for view in launch.views:
             if view.buffer in passed:
                 low, high = view.slice(axis, 0, size).extent()
-                before = windows.get(view.buffer, (low, high))
-                windows[view.buffer] = low, high = min(low, before[0]), max(high, before[1])
                 span = size * view.strides[axis] * view.dtype.itemsize
-                if spans.setdefault(view.buffer, span) != span or high - low > span:
+                before = windows.get(view.buffer, (low, high, span))
+                windows[view.buffer] = low, high, _ = min(low, before[0]), max(high, before[1]), span
+                if before[2] != span or high - low > span:
                     return None
     return windows
 
 
-class _Choice(NamedTuple):
+class Band(NamedTuple):
+    """Most are only priced, so making the batch is left for later."""
+
     cycles: float
+    run: Sequence[Launch]
     pieces: list[Launch]
+    windows: Windows  # Of the buffers that shrink.
     cuts: list[list[tuple[int, int]]]  # From the outermost, each launch's axis and size.
+
+    def batch(self) -> Batch:
+        pieces = _in_scratch(self.pieces, self.windows)
+        shifts = [
+            shifts_of(launch, own)
+            * ([not view.buffer.local for view in piece.views] + [True] * len(piece.stops))
+            for launch, piece, own in zip(self.run, pieces, zip(*self.cuts, strict=True), strict=True)
+        ]
+        return Batch(pieces, shifts, len(shifts[0]), self.cycles)
 
 
 def banded(
     run: Sequence[Launch], chain: BandChain, costs: Costs, uses: Counter[Storage], work: float
-) -> Batch:
+) -> Band:
     """`uses` counts the views of each buffer in the whole program, and `work` is the run's cycles apart."""
     here = Counter(view.buffer for launch in run for view in launch.views)
     inner = {
         each for launch in run if (each := launch.views[-1].buffer).base is None and here[each] == uses[each]
     }
-    cycles, pieces, cuts = _best(run, chain, costs, inner, work, 1)
+    best = _best(run, chain, costs, inner, work, 1)
+    cycles = best.cycles
     for launch, axis in zip(run, chain.axes, strict=True):
         cycles += sum(costs.crossing(view, axis) for view in launch.views if view.buffer not in inner)
-    shifts = [
-        shifts_of(launch, own) * ([not view.buffer.local for view in piece.views] + [True] * len(piece.stops))
-        for launch, piece, own in zip(run, pieces, zip(*cuts, strict=True), strict=True)
-    ]
-    return Batch(pieces, shifts, len(shifts[0]), cycles)
+    return best._replace(cycles=cycles)
 
 
 def _best(
     run: Sequence[Launch], chain: BandChain, costs: Costs, inner: set[Storage], work: float, outer: int
-) -> _Choice:
+) -> Band:
     """The best size of band, for a run that is itself one of `outer` alike."""
-    unit = _windows(run, chain, 1) or {}
-    unit_bytes = sum(high - low for buffer, (low, high) in unit.items() if buffer in inner)
+    unit = _unit_windows(run, chain) or {}
+    unit_bytes = sum(high - low for buffer, (low, high, _) in unit.items() if buffer in inner)
     counts = [ceiling(count, outer) for count in costs.task_counts(work)]
     counts += [ceiling(unit_bytes * chain.units, size) for size in _SCRATCH_BYTES]
     least = ceiling(costs.threads, outer)
@@ -137,16 +150,19 @@ def _best(
         {ceiling(chain.units, min(max(tasks, least), MOST_TASKS // outer)) for tasks in counts}
     ):
         sizes, tasks = chain.sizes(run, count), outer * ceiling(chain.units, count)
-        pieces = [cut(launch, *size) for launch, size in zip(run, sizes, strict=True)]
-        local = _in_scratch(
-            pieces, {b: window for b, window in (_windows(run, chain, count) or {}).items() if b in inner}
-        )
-        choices.append(_Choice(costs.elapsed(local, tasks, cuts_live(run[0], sizes[0][0])), local, [sizes]))
+        shares = [costs.share(launch, *size) for launch, size in zip(run, sizes, strict=True)]
+        pieces = [share.launch for share in shares]
+        # Each unit's window lies one span after the last.
+        windows = {b: (low, high + (count - 1) * span) for b, (low, high, span) in unit.items() if b in inner}
+        shrunk = {buffer: high - low for buffer, (low, high) in windows.items()}
+        each = sum([share.call(shrunk) for share in shares])
+        cycles = costs.elapsed(each, tasks, cuts_live(run[0], sizes[0][0]))
+        choices.append(Band(cycles, run, pieces, windows, [sizes]))
         if count == 1 and unit_bytes > _SCRATCH_BYTES[-1] and 2 * tasks <= MOST_TASKS:
             # One image of a batch, or one head of attention, may still be too large.
             for finer in (each for each in chains(pieces) if len(each.axes) == len(run)):
                 deeper = _best(pieces, finer, costs, inner, work, tasks)
-                choices.append(deeper._replace(cuts=[sizes, *deeper.cuts]))
+                choices.append(deeper._replace(run=run, cuts=[sizes, *deeper.cuts]))
     return min(choices, key=lambda choice: choice.cycles)
 
 

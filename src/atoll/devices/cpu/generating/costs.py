@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from bisect import bisect_left
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from atoll.devices.cpu.generating.batches import MOST_TASKS
+from atoll.devices.cpu.generating.batches import MOST_TASKS, cut
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.kernel import Launch, ceiling
 from atoll.devices.fusion.views import Storage, View
@@ -17,6 +18,23 @@ _CALL, _TASK, _STAGE, _SHARE = 25, 300, 4_000, 500  # Cycles of overhead.
 # Bytes a cycle, for buffers up to so large. They overstate the wait, which arithmetic mostly hides.
 _BANDWIDTHS = ((24 << 10, 256), (256 << 10, 64), (8 << 20, 20), (math.inf, 8))
 _CROSSING = 0.3  # Cycles for a byte to go from one core's cache to another's.
+_MOST_SHARES = 2048
+
+
+class Share(NamedTuple):
+    """What one task does of a launch."""
+
+    launch: Launch
+    cycles: float  # The kernel's own.
+    touched: list[tuple[Storage, int]]  # Bytes of each large buffer.
+
+    def call(self, shrunk: Mapping[Storage, int]) -> float:
+        """With the wait for each buffer, at its cache's rate. Those that are `shrunk` have new sizes."""
+        waits = 0.0
+        for buffer, touched in self.touched:
+            if (nbytes := shrunk.get(buffer, buffer.nbytes)) > _BANDWIDTHS[0][0]:
+                waits += touched / _BANDWIDTHS[bisect_left(_BANDWIDTHS, (nbytes,))][1]
+        return self.cycles + waits
 
 
 class Costs:
@@ -26,17 +44,25 @@ class Costs:
         self.target, self.threads = target, threads
         self.unshared: set[Storage] = set()  # Written by the caller's thread alone, and so all in its cache.
         self._cycles: dict[Any, float] = {}
+        self._shares: dict[tuple[int, int, int], tuple[Launch, Share]] = {}
+
+    def whole(self, launch: Launch) -> Share:
+        key = launch.kernel, *((view.dtype, view.shape, view.strides) for view in launch.views)
+        if (cycles := self._cycles.get(key)) is None:
+            cycles = self._cycles[key] = launch.kernel.cycles(self.target, launch.views) + _CALL
+        large = (view for view in launch.views if view.buffer.nbytes > _BANDWIDTHS[0][0])
+        return Share(launch, cycles, [(view.buffer, view.footprint()) for view in large])
+
+    def share(self, launch: Launch, axis: int, size: int) -> Share:
+        """The first so many along an axis. Every band that holds the launch asks for the same few."""
+        if (key := (id(launch), axis, size)) not in self._shares:
+            if len(self._shares) > _MOST_SHARES:
+                self._shares.clear()
+            self._shares[key] = launch, self.whole(cut(launch, axis, size))  # Held, it keeps its id.
+        return self._shares[key][1]
 
     def call(self, launch: Launch) -> float:
-        """Cycles for one call: the kernel's own, and for each large buffer the wait at its cache's rate."""
-        key = launch.kernel, *((view.dtype, view.shape, view.strides) for view in launch.views)
-        if key not in self._cycles:
-            self._cycles[key] = launch.kernel.cycles(self.target, launch.views) + _CALL
-        waits = 0.0
-        for view in launch.views:
-            if (nbytes := view.buffer.nbytes) > _BANDWIDTHS[0][0]:
-                waits += view.footprint() / next(rate for size, rate in _BANDWIDTHS if nbytes <= size)
-        return self._cycles[key] + waits
+        return self.whole(launch).call({})
 
     def task_counts(self, cycles: float) -> list[int]:
         """Numbers of tasks that are worth trying for so much work."""
@@ -66,14 +92,13 @@ class Costs:
         by_rows = view.shape[axis] * view.strides[axis] * view.dtype.itemsize > (high - low) * 0.6
         return 0.0 if by_rows else 2 * foreign / threads
 
-    def elapsed(self, launches: Sequence[Launch], tasks: int, uneven: bool = False) -> float:
-        """Cycles until a batch ends, where `launches` are one task's.
+    def elapsed(self, each: float, tasks: int, uneven: bool = False) -> float:
+        """Cycles until a batch ends, where one task takes `each`.
 
         The busiest thread takes `ceiling(tasks / threads)` of them. Sharing costs a wake-up and a barrier
         once, whatever the work, which is why small batches stay on one thread. If the tasks are `uneven`,
         only the first few may have work, which fewer threads can share.
         """
-        each = sum(map(self.call, launches))
         late = 1 + 0.02 * max(each / SLICE - 2, 0)  # So that long tasks are taken only for a real gain.
         shared = _STAGE + _SHARE * self.threads + each * 0.05  # Threads never end together.
         shared += each * (1 - 1 / self.threads) * uneven

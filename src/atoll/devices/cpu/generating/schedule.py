@@ -85,7 +85,12 @@ class TaskCutter:
         for axis, size in cuts:
             piece, tasks = cut(piece, axis, size), tasks * ceiling(launch.views[-1].shape[axis], size)
         crossing = sum(self.costs.crossing(view, cuts[0][0] if tasks > 1 else None) for view in launch.views)
-        return self.costs.elapsed([piece], tasks, any(cuts_live(launch, axis) for axis, _ in cuts)) + crossing
+        return (
+            self.costs.elapsed(
+                self.costs.call(piece), tasks, any(cuts_live(launch, axis) for axis, _ in cuts)
+            )
+            + crossing
+        )
 
     def _band(self, launches: Sequence[Launch]) -> Batch | None:
         """The band from the first of these that gains most over running its kernels one after another."""
@@ -94,11 +99,11 @@ class TaskCutter:
         found = list(bands.chains(launches))
         longest = max((len(chain.axes) for chain in found), default=0)
 
-        def tried(chain: bands.BandChain) -> tuple[float, Batch]:
+        def tried(chain: bands.BandChain) -> tuple[float, bands.Band]:
             run = launches[: len(chain.axes)]
             apart = sum(self._best_cuts(launch)[0] for launch in run)
-            batch = bands.banded(run, chain, self.costs, self._uses, apart * self.threads)
-            return 0.99 * apart - batch.cycles, batch
+            band = bands.banded(run, chain, self.costs, self._uses, apart * self.threads)
+            return 0.99 * apart - band.cycles, band
 
         if (key := (*found, *map(self._likeness, launches[:longest]))) not in self._band_choices:
             gains = {chain: tried(chain)[0] for chain in found}
@@ -106,4 +111,4 @@ class TaskCutter:
                 (chain for chain in found if gains[chain] > 0), key=gains.__getitem__, default=None
             )
         best = self._band_choices[key]
-        return tried(best)[1] if best else None
+        return tried(best)[1].batch() if best else None
