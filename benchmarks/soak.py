@@ -4,6 +4,7 @@ python -m benchmarks.soak [--minutes 30]
 
 It passes with no wrong answer, with memory and descriptors that stay flat, and with the wake word's 99th
 percentile under twice its median on an idle service. Half of the cameras speak as Frigate does.
+Nothing else should be running. Ctrl-C ends it early, with its figures.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,63 +94,98 @@ def client(role: Role, devices: list[str], frigate: str, cases: Cases, log: Path
             records.write(np.array((seconds, outcome), RECORD).tobytes())
 
 
-def soak(service: Service, seconds: float) -> dict[str, bool]:
-    # Clients fork from a process that has done its imports, so that starting one takes little of the cores.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["tests.agreement", "tests.service.conftest", "zmq", "atoll.runtime.compile", "atoll.devices.service"]
-    )
-    cases = {role: cases_of(role, service.frigate) for role in set(ROLES)}
+class Crowd:
+    """The clients, and what they have written down."""
 
-    def start(role: Role, log: str) -> multiprocessing.process.BaseProcess:
-        arguments = role, service.devices, service.frigate, cases[role], service.folder / log
-        process = context.Process(target=client, args=arguments, daemon=True)
+    def __init__(self, service: Service) -> None:
+        # Clients fork from a process that has done its imports, so that starting one takes little time.
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(
+            [
+                "tests.agreement",
+                "tests.service.conftest",
+                "zmq",
+                "atoll.runtime.compile",
+                "atoll.devices.service",
+            ]
+        )
+        self._service = service
+        self._cases = {role: cases_of(role, service.frigate) for role in dict.fromkeys(ROLES)}
+
+    def start(self, role: Role, log: str | None = None) -> BaseProcess:
+        service = self._service
+        path = service.folder / (log or role.name)
+        arguments = role, service.devices, service.frigate, self._cases[role], path
+        process = self._context.Process(target=client, args=arguments, daemon=True)
         process.start()
         return process
 
-    def records(log: str) -> np.ndarray:
-        path = service.folder / log
+    def records(self, log: str) -> np.ndarray:
+        path = self._service.folder / log
         return np.fromfile(path, RECORD) if path.exists() else np.zeros(0, RECORD)
 
-    alone = start(WAKE, "idle")
-    while alone.is_alive() and len(records("idle")) < min(500, 50 + seconds):
-        time.sleep(0.5)
-    alone.kill()
-    clients = [start(role, role.name) for role in ROLES]
-    chance, end, usage, crashes = random.Random(0), time.monotonic() + seconds, [], 0
-    while (left := end - time.monotonic()) > 0:
-        time.sleep(min(left, chance.expovariate(1 / SECONDS_A_KILL)))
-        usage.append((service.megabytes(), service.descriptors()))
-        victim = chance.randrange(len(ROLES))
-        for number, role in enumerate(ROLES):
-            crashed = not clients[number].is_alive()
-            if crashed or number == victim:
-                crashes += crashed
-                clients[number].kill()
-                clients[number].join()
-                clients[number] = start(role, role.name)
-    for process in clients:
-        process.kill()
+    def run_alone(self, role: Role, log: str, count: int) -> None:
+        process = self.start(role, log)
+        while process.is_alive() and len(self.records(log)) < count:
+            time.sleep(0.1)
+        end(process)
 
-    logs = {name: records(name) for name in dict.fromkeys(["idle", *(role.name for role in ROLES)])}
-    print(f"{len(usage)} clients were killed in {seconds / 60:g} minutes\n")
-    print(f"{'':<12}{'requests':>10}{'wrong':>8}{'late':>8}{'p50 ms':>10}{'p99 ms':>10}")
+
+def end(process: BaseProcess) -> None:
+    process.kill()
+    process.join()
+
+
+def soak(service: Service, crowd: Crowd, seconds: float) -> tuple[list[tuple[float, int]], int]:
+    """The service's megabytes and descriptors at each kill, and how many clients ended unbidden."""
+    usage: list[tuple[float, int]] = []
+    chance, crashes, start = random.Random(0), 0, time.monotonic()
+    clients = [crowd.start(role) for role in ROLES]
+    try:
+        while (left := start + seconds - time.monotonic()) > 0:
+            time.sleep(min(left, chance.expovariate(1 / SECONDS_A_KILL)))
+            if service.process.poll() is not None:
+                break
+            usage.append((service.megabytes(), service.descriptors()))
+            if len(usage) % 20 == 0:
+                minutes = (time.monotonic() - start) / 60
+                print(
+                    f"{minutes:4.1f} minutes: {usage[-1][0]:.0f} MB, {usage[-1][1]} descriptors", flush=True
+                )
+            victim = chance.randrange(len(ROLES))
+            for number, role in enumerate(ROLES):
+                crashed = not clients[number].is_alive()
+                if crashed or number == victim:
+                    crashes += crashed
+                    end(clients[number])
+                    clients[number] = crowd.start(role)
+    except KeyboardInterrupt:
+        print("Interrupted, so these figures are of a shorter run.")
+    for process in clients:
+        end(process)
+    return usage, crashes
+
+
+def judged(logs: dict[str, np.ndarray], usage: list[tuple[float, int]]) -> dict[str, bool]:
+    print(f"\n{'':<12}{'requests':>10}{'wrong':>8}{'late':>8}{'p50 ms':>10}{'p99 ms':>10}")
     times = {}
     for name, log in logs.items():
         _, wrong, late = np.bincount(log["outcome"], minlength=3)
         times[name] = p50, p99 = np.percentile(log["seconds"] if len(log) else np.nan, [50, 99]) * 1e3
         print(f"{name:<12}{len(log):>10}{wrong:>8}{late:>8}{p50:>10.3f}{p99:>10.3f}")
     # The first quarter is for warming up.
-    quarters = np.array_split(np.array(usage * 4 if len(usage) < 4 else usage), 4)
+    quarters = np.array_split(np.repeat(usage or [(np.nan, np.nan)], 4, axis=0), 4)
     early, late = np.median(quarters[1], axis=0), np.median(quarters[3], axis=0)
-    print(f"\nFrom the second quarter to the last: {early[0]:.0f} to {late[0]:.0f} MB, ", end="")
+    ratio = times[WAKE.name][1] / times["idle"][0]
+    print(f"\n{len(usage)} clients were killed. The wake word's p99 is {ratio:.2f} times its idle median.")
+    print(f"From the second quarter to the last: {early[0]:.0f} to {late[0]:.0f} MB, ", end="")
     print(f"{early[1]:.0f} to {late[1]:.0f} descriptors\n")
     return {
-        "every role was answered, and no client failed": all(map(len, logs.values())) and not crashes,
+        "every role was answered": all((log["outcome"] == RIGHT).any() for log in logs.values()),
         "no wrong answer": not any((log["outcome"] == WRONG).any() for log in logs.values()),
         "flat memory": late[0] - early[0] <= MOST_GROWTH_MB,
         "flat descriptors": late[1] - early[1] <= MOST_NEW_DESCRIPTORS,
-        "the wake word's p99 is under twice its idle median": times[WAKE.name][1] < 2 * times["idle"][0],
+        "the wake word's p99 is under twice its idle median": ratio < 2,
     }
 
 
@@ -161,7 +198,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         service = Service(folder)
         try:
-            checks = soak(service, seconds)
+            crowd = Crowd(service)
+            for role in dict.fromkeys(ROLES):  # So that the cache has every model before the clock starts.
+                crowd.run_alone(role, f"warming {role.name}", 1)
+            crowd.run_alone(WAKE, "idle", min(500, 50 + round(seconds)))
+            usage, crashes = soak(service, crowd, seconds)
+            names = dict.fromkeys(["idle", *(role.name for role in ROLES)])
+            checks = judged({name: crowd.records(name) for name in names}, usage)
+            log = service.log.read_text()
+            checks["no client failed"] = not crashes
+            checks["the service did not fail"] = service.process.poll() is None and "Traceback" not in log
+            if not checks["the service did not fail"]:
+                print(log[-4000:])
         finally:
             service.kill()
     for check, passed in checks.items():

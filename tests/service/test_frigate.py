@@ -10,6 +10,7 @@ from PIL import Image
 import atoll
 from atoll.cli import main
 from atoll.formats.tflite import write
+from atoll.service import residents
 from tests import corpus
 from tests.service.camera import Camera
 from tests.tasks import detectors, yolos
@@ -66,6 +67,14 @@ def test_a_model_that_is_replaced_under_its_name_is_used_at_the_next_start(servi
         client = camera(service, "replaced.tflite", ssd(number))
         assert client.status == {"model_saved": True, "model_loaded": True}
         assert client.detect(frame(204)) == ssd_rows(number, 0.8)
+
+
+def test_the_nets_around_a_model_are_counted_with_it(service, camera, tmp_path):
+    (path := tmp_path / "alone").write_bytes(ssd(8, "float32"))
+    camera(service, "with nets", path.read_bytes())
+    with atoll.compile(path, devices=service.devices):
+        more = service.counts("with nets")["memory_bytes"] - service.counts("alone")["memory_bytes"]
+    assert more > 2 * residents.NET_BYTES
 
 
 def test_no_earlier_model_answers_for_one_that_did_not_load(service, camera):
@@ -147,13 +156,16 @@ def test_frigate_and_the_command_line_find_the_same(service, camera, tmp_path, c
     [
         ("ssd", "an SSD without its post-processing"),
         ("yolonas", "YOLO-NAS with suppression"),
+        ("yolonas", "YOLO-NAS in a batch"),
+        ("yologeneric", "anchor grids"),
         ("rfdetr", "RF-DETR"),
         ("dfine", "D-FINE"),
     ],
 )
 def test_frigates_other_types(service, camera, model_type, name):
     client = camera(service, name, detectors.HEADS[name][0](), model_type)
-    assert client.detect(np.zeros((1, *yolos.SIZE, 3), np.uint8)) == rows([1, 0.8, *yolos.BOX])
+    number = 0 if model_type == "rfdetr" else 1  # Frigate's labels for it start at the second class.
+    assert client.detect(np.zeros((1, *yolos.SIZE, 3), np.uint8)) == rows([number, 0.8, *yolos.BOX])
 
 
 @pytest.mark.slow

@@ -21,8 +21,8 @@ from atoll.devices.service import connection, endpoints, messages, remote
 from atoll.service import nets
 from atoll.service.listener import Listener
 from atoll.service.native import NativeHandler
+from atoll.service.resources import Resources
 from atoll.service.settings import ServiceSettings
-from atoll.service.store import Resources
 from atoll.tflite import Interpreter, load_delegate
 from tests.service.clients import key_of
 from tests.tflite import models

@@ -5,6 +5,8 @@ import pytest
 
 from atoll import InputError, ModelError
 from atoll.detections import decode_ssd, decode_yolo
+from tests.tasks.detectors import grids
+from tests.tasks.yolos import BOX
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -68,6 +70,19 @@ def test_three_anchors_to_a_cell_have_an_objectness_column():
     head[0, 4] = [0.5, 0.5, 0.5, 0.5, 0.75, 0.25, 0.5]
     found = decode_yolo([head], SIZE)
     assert (found.classes.tolist(), found.scores.tolist()) == ([1], [0.375])
+
+
+@pytest.mark.parametrize("form", ["channels first", "channels last", "anchors first"])
+@pytest.mark.parametrize("logits", [False, True])
+def test_anchor_grids_in_any_layout_and_order(form, logits):
+    anchors = np.arange(30, 48)
+    found = decode_yolo(grids(form, logits, anchors)[::-1], SIZE, anchors=anchors.reshape(3, 6))
+    assert (found.classes.tolist(), found.scores.tolist()) == ([1], [pytest.approx(0.8)])
+    np.testing.assert_allclose(found.boxes, [BOX], atol=1e-5)
+
+
+def test_grids_beside_a_table_are_passed_over():
+    assert decode_yolo([*grids("anchors first"), joined_head()], SIZE).classes.tolist() == [1, 2]
 
 
 def test_end_to_end_head_gives_corners_and_a_class():

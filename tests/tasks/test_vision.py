@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import json
 import pickle
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from atoll.tasks import Classifier, Detector, Embedder, PoseEstimator, Segmenter
 from atoll.tasks.grids import ssd_anchors
 from tests import corpus
 from tests.tasks import yolos
-from tests.tasks.detectors import BOX, HEADS, fixed
+from tests.tasks.detectors import BOX, HEADS, fixed, grids, one_of
 from tests.tasks.yolos import CELLS, NAMES, SIZE
 
 BRIGHT = np.full((*SIZE, 3), 204, np.uint8)
@@ -142,7 +143,40 @@ def test_each_kind_of_head(name, device):
     model, keywords = HEADS[name]
     detector = Detector(model(), devices=[device], **keywords)
     assert boxes(detector.run(BRIGHT)) == [(1, 0.8, BOX)]
-    assert {step.device for net in detector._model._helpers.values() for step in net.plan} == {device}
+    assert {step.device for net in detector._model.helpers for step in net.plan} == {device}
+
+
+def test_grids_need_their_anchors():
+    with pytest.raises(atoll.ModelError, match=r"18 numbers with --anchors .* yolov5 or yolov7"):
+        Detector(fixed(*grids()), **QUICK)
+    with pytest.raises(atoll.InputError, match="anchors are yolov5"):
+        Detector(fixed(*grids()), anchors="tiny", **QUICK)
+
+
+def test_an_rf_detr_is_read_by_its_metadata():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        detr (float[1, 3, 64, 96] input) => (
+            float[1, 9, 4] dets, float[1, 9, 3] labels, float[1, 9, 4, 6] masks
+        ) {
+            brightness = ReduceMean<keepdims = 0>(input)
+            dets = Identity(boxes)
+            labels = Add(logits, brightness)
+            masks = Mul(cells, brightness)
+        }""")
+    constants = {
+        "boxes": one_of(9, [0.5, 0.5, 2 / 3, 0.75]),
+        "logits": one_of(9, [-9, np.log(4) - 3, -9], -9),
+        "cells": np.ones((1, 9, 4, 6)),
+    }
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.float32(v), n) for n, v in constants.items()
+    )
+    export = {"means": [0.5] * 3, "stds": [0.1] * 3, "pixel_scale": 1 / 255, "num_classes": 2}
+    export["class_id_to_name"] = {0: "a", 1: "b"}
+    onnx.helper.set_model_props(model, {"rfdetr_inference": json.dumps(export)})
+    findings = Detector(model.SerializeToString(), **QUICK).run(BRIGHT)
+    assert (boxes(findings), findings[0].label) == ([(1, 0.8, BOX)], "b")
 
 
 def test_a_list_of_objects_may_have_any_length():

@@ -58,6 +58,10 @@ HeadOption = Annotated[
 ClassesOption = Annotated[
     int | None, Option(min=1, metavar="N", help="How many classes a YOLO has, if the model does not say.")
 ]
+AnchorsOption = Annotated[
+    str | None,
+    Option(metavar="NAME|W,H,...", help="For a YOLO that ends in grids: yolov5, yolov7, or its own sizes."),
+]
 MeanOption = Annotated[
     str | None, Option(metavar="M|R,G,B", help="Give the model (pixel - mean) / std, for pixels 0 to 255.")
 ]

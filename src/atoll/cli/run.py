@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from atoll.cli.options import (
     DEMO,
+    AnchorsOption,
     ClassesOption,
     DeviceOptions,
     HeadOption,
@@ -63,6 +64,7 @@ def run(
     task: Annotated[Kind | None, Option(help="What the outputs mean. Default: by their shapes.")] = None,
     head: HeadOption = None,
     classes: ClassesOption = None,
+    anchors: AnchorsOption = None,
     top: Annotated[
         int | None, Option(min=1, metavar="N", help="Give at most N. Default: 5 classes, 100 objects.")
     ] = None,
@@ -131,6 +133,7 @@ def run(
         "label_offset": label_offset,
         "head": head and head.value,
         "classes": classes,
+        "anchors": anchors,
         "top": top,
         "threshold": threshold,
         "overlap": overlap,

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from atoll.cli.options import ClassesOption, HeadOption, MeanOption, StdOption, scaling
+from atoll.cli.options import AnchorsOption, ClassesOption, HeadOption, MeanOption, StdOption, scaling
 from atoll.cli.terminal import explain, note
 from atoll.errors import DeviceError
 
 if TYPE_CHECKING:
     from atoll.service.listener import Listener
-    from atoll.service.store import Resources
+    from atoll.service.resources import Resources
 
 
 def serve(
@@ -36,6 +36,7 @@ def serve(
     ] = None,
     head: HeadOption = None,
     classes: ClassesOption = None,
+    anchors: AnchorsOption = None,
     mean: MeanOption = None,
     std: StdOption = None,
     fallback: Annotated[
@@ -67,10 +68,12 @@ def serve(
     from atoll.service.frigate import FrigateDefaults
     from atoll.service.listener import Handler, Listener
     from atoll.service.native import NativeHandler
+    from atoll.service.resources import Resources
     from atoll.service.settings import ServiceSettings, default_memory
     from atoll.service.status import Observer
-    from atoll.service.store import Resources
     from atoll.store.source import Source
+    from atoll.system import host
+    from atoll.tasks.settings import anchor_sizes
 
     if len(mode) not in (3, 4) or mode.strip("01234567") or not mode.isdecimal():
         raise typer.BadParameter("write three octal digits, such as 660", param_hint="--mode")
@@ -85,6 +88,7 @@ def serve(
     logging.getLogger("atoll.service").setLevel(logging.INFO)
     # While one thread compiles, the others would wait 5 ms for the interpreter after each use of a socket.
     sys.setswitchinterval(0.0002)
+    host.take_short_turns()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     settings = ServiceSettings(device or None, threads, round(max_model_size * 1e6), max_models)
@@ -106,7 +110,9 @@ def serve(
                 note(f"metrics: at {stack.enter_context(serving(metrics, observer))}")
             preparation = None
             if frigate:
-                defaults = FrigateDefaults(scaling(mean, std), head.value if head else None, classes)
+                defaults = FrigateDefaults(
+                    scaling(mean, std), head.value if head else None, classes, anchor_sizes(anchors)
+                )
                 cameras = FrigateHandler(resources, Source(model) if model else None, defaults)
                 listen("Frigate", endpoints.resolve(frigate, own=True), cameras)
                 preparation = partial(cameras.load_default, model.name) if model else None

@@ -91,6 +91,7 @@ class Control(ctypes.Structure):
         ("attend_at", ctypes.c_int64),
         ("rank", ctypes.c_int64),  # Indexes PRIORITIES.
         ("cores", ctypes.c_int64),  # The most threads to use from now on, the caller's included. 0 is any.
+        ("offers_core", ctypes.c_int64),  # Whether to let any thread that waits for the core have it, often.
     )
 
     # For a device that hands its work to another scheduler:

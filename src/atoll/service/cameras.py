@@ -21,7 +21,9 @@ from atoll.service.errands import Errand, Peer
 from atoll.service.frigate import DROPPED, ROWS, FrigateDefaults, FrigateModel
 from atoll.service.meters import Meter
 from atoll.service.recent import Recent
-from atoll.service.store import ModelStore, Resident, Resources, Upload
+from atoll.service.residents import Resident
+from atoll.service.resources import Resources
+from atoll.service.store import ModelStore, Upload
 from atoll.store.source import Source
 
 log = logging.getLogger("atoll.service")
@@ -52,7 +54,7 @@ class FrigateHandler:
     ) -> None:
         self._defaults = defaults or FrigateDefaults()
         self._store = ModelStore(resources, self.name, LINGER_SECONDS)
-        self._detectors: Recent[FrigateModel] = Recent(resources.settings.max_models + 1)
+        self._detectors: dict[Resident, FrigateModel] = {}
         self._clients: WeakKeyDictionary[Peer, FrigateModel | None] = WeakKeyDictionary()
         self._complaints: Recent[bool] = Recent(_REMEMBERED)
         self._loading: dict[str, Errand] = {}  # The first to ask for each content.
@@ -91,7 +93,17 @@ class FrigateHandler:
         if detector is None or detector.resident.dropped:
             errand.lost = True
             return None
-        return detector.detect(header, body, partial(self._run, errand, detector.resident)).tobytes()
+        resident = detector.resident
+
+        def deliver(results: list[np.ndarray]) -> bool:
+            errand.reply(detector.reply(header, results))
+            return True
+
+        if not self._store.run(
+            errand, resident, [*detector.inputs(header, body), *resident.initial.values()], deliver
+        ):
+            raise DeviceError(DROPPED)
+        return None
 
     def refuse(self, errand: Errand, error: Error) -> bytes:
         """Frigate logs a reply of the wrong size, and takes it for no objects."""
@@ -150,11 +162,11 @@ class FrigateHandler:
     def _detector(self, errand: Errand, name: str, upload: Upload) -> FrigateModel:
         resident = self._store.load(errand, upload.digest, name, [upload], {})
         assert resident
-        detector = self._detectors.get(upload.digest)
-        if detector is None or detector.resident is not resident:
+        if (detector := self._detectors.get(resident)) is None:
             run = partial(self._run, errand, resident)
             detector = FrigateModel(resident, run, self._defaults)
-            self._detectors.put(upload.digest, detector)
+            self._detectors[resident] = detector
+            self._store.attach(resident, detector.helpers, partial(self._detectors.pop, resident, None))
             _announce(name, partial(run, *(np.zeros(port.shape, port.dtype) for port in resident.net.inputs)))
         return detector
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from atoll.devices.service import messages
 from atoll.devices.service.messages import Header, field
 from atoll.errors import InputError, ModelError
-from atoll.service.store import Resident
-from atoll.tasks import boxes, heads, images, pixels
+from atoll.service.residents import Resident
+from atoll.tasks import boxes, heads, images, pixels, recognition
+from atoll.tasks.grids import ANCHORS
 from atoll.tasks.model import TaskModel
 
 ROWS = 20
@@ -18,9 +20,9 @@ DROPPED = "the model was dropped to make room; raise `atoll serve --max-memory`"
 # The kinds of head that each of Frigate's types may have.
 _MODEL_TYPES = {
     "ssd": ("ssd", "anchored"),
-    "yologeneric": ("centres", "corners", "objectness", "selected", "split"),
+    "yologeneric": ("centres", "corners", "objectness", "selected", "split", "grids"),
     "yolox": ("offsets", "objectness"),
-    "yolonas": ("flat", "paired"),
+    "yolonas": ("flat", "paired", "counted"),
     "rfdetr": ("queries",),
     "dfine": ("listed", "queries"),
 }
@@ -33,10 +35,11 @@ class FrigateDefaults(NamedTuple):
     scaling: pixels.Scaling | None = None
     head: str | None = None
     classes: int | None = None
+    anchors: tuple[float, ...] = ()
 
 
 class FrigateModel:
-    def __init__(self, resident: Resident, run: heads.RunModel, defaults: FrigateDefaults) -> None:
+    def __init__(self, resident: Resident, run: recognition.RunModel, defaults: FrigateDefaults) -> None:
         self.resident = resident
         self._net = net = resident.net
         if (layout := pixels.layout_of(net.inputs)) is None or len(net.inputs[0].shape) != 4:
@@ -46,28 +49,32 @@ class FrigateModel:
         run(np.zeros(net.inputs[0].shape, net.inputs[0].dtype), *self._sizes)
         model = TaskModel(net)
         head = _head(model, run, layout, defaults)
-        self._decoder = head and boxes.BoxDecoder.of(model, head.boxes_only(), ROWS)
+        self._decoder = head and boxes.BoxDecoder.of(model, head.boxes_only(), ROWS, filled=True)
         # Frigate has its own threshold for an SSD's scores, and its own detectors apply this one to others.
         self._limits = boxes.box_limits(0 if head and head.kind == "ssd" else boxes.THRESHOLD)
         told = _preparation(model, layout, head, defaults)
         self._scale = told and images.scaler(model, layout, told.scaling)
+        self.helpers = model.helpers
 
-    def detect(self, header: Header, frame: memoryview, run: heads.RunModel) -> np.ndarray:
-        kind, decoder = header.get("model_type"), self._decoder
+    def inputs(self, header: Header, frame: memoryview) -> list[np.ndarray]:
+        """The model's, from a request."""
+        kind, head = header.get("model_type"), self._decoder.head if self._decoder else None
         if kind and not (isinstance(kind, str) and kind in _MODEL_TYPES):
             raise InputError(f"the model_type must be one of {', '.join(_MODEL_TYPES)}, not {kind!r:.40}")
-        if decoder is None or (
-            isinstance(kind, str) and kind and decoder.head.kind not in _MODEL_TYPES[kind]
-        ):
+        if head is None or (isinstance(kind, str) and kind and head.kind not in _MODEL_TYPES[kind]):
             gives = ", ".join(str(list(port.shape)) for port in self._net.outputs)
-            suited = [name for name, kinds in _MODEL_TYPES.items() if decoder and decoder.head.kind in kinds]
+            suited = [name for name, kinds in _MODEL_TYPES.items() if head and head.kind in kinds]
             remedy = f"set Frigate's model_type to {suited[0]}" if suited else "give Frigate a detector"
             raise ModelError(f"a model that gives {gives} is no {kind or 'known'} detector; {remedy}")
-        found = decoder.detections(run(self._input(header, frame), *self._sizes), self._limits)
-        rows = np.zeros((ROWS, 6), np.float32)
-        filled = rows[: len(found.scores)]
-        filled[:, 0], filled[:, 1], filled[:, 2:] = found.classes, found.scores, found.boxes.clip(0, 1)
-        return rows
+        return [self._input(header, frame), *self._sizes]
+
+    def reply(self, header: Header, outputs: Sequence[np.ndarray]) -> bytes:
+        assert self._decoder
+        [rows] = self._decoder.run(outputs, self._limits)
+        if header.get("model_type") == "rfdetr":  # Frigate's labels for it start at the second class.
+            kept = rows[rows[:, 0] > 0] - np.array([1, 0, 0, 0, 0, 0], np.float32)
+            return kept.tobytes().ljust(rows.nbytes, b"\0")
+        return rows.tobytes()
 
     def _input(self, header: Header, frame: memoryview) -> np.ndarray:
         port = self._net.inputs[0]
@@ -89,14 +96,20 @@ class FrigateModel:
 
 
 def _head(
-    model: TaskModel, run: heads.RunModel, layout: pixels.ImageLayout, defaults: FrigateDefaults
+    model: TaskModel, run: recognition.RunModel, layout: pixels.ImageLayout, defaults: FrigateDefaults
 ) -> heads.Head | None:
     """The model comes first, then the service's options, then what Frigate means by `yolo-generic`."""
     try:
-        return heads.find_head(model, layout, heads.HeadHints(expected=True), run)
+        return recognition.find_head(model, layout, heads.HeadHints(expected=True), run)
     except heads.UnknownHeadError:
-        hints = heads.HeadHints(defaults.head, defaults.classes, expected=True, usual=True)
-        return heads.find_head(model, layout, hints, run)
+        hints = heads.HeadHints(
+            defaults.head,
+            defaults.classes,
+            expected=True,
+            usual=True,
+            anchors=defaults.anchors or ANCHORS["yolov7"],
+        )
+        return recognition.find_head(model, layout, hints, run)
 
 
 def _preparation(

@@ -17,7 +17,8 @@ from atoll.errors import DeviceError, Error, InputError
 from atoll.runtime.request import priority_level
 from atoll.service.errands import Errand, Peer
 from atoll.service.meters import Meter
-from atoll.service.store import ModelStore, Resources, Upload
+from atoll.service.resources import Resources
+from atoll.service.store import ModelStore, Upload
 from atoll.version import __version__
 
 _MAX_NAME = 255

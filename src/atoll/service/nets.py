@@ -21,6 +21,7 @@ from atoll.runtime.stream import Stream
 from atoll.store.sections import as_bytes
 from atoll.store.source import Source
 
+_LONG_NANOSECONDS = 1_000_000
 _PACKED_COPIES = 4
 _WINDOWED_BYTES = 16  # For each weight that Winograd's transform may widen.
 
@@ -32,6 +33,11 @@ def compile_net(request: Request, source: Source, twin: Source | None, settings:
 
 def run_stream(stream: Stream, inputs: Sequence[np.ndarray], request: Request) -> list[np.ndarray]:
     return stream._serve(stream._seat, *stream._check(inputs, None), request)
+
+
+def is_long(net: Net) -> bool:
+    """Whether a wait for the system's next tick would matter little to its runs."""
+    return net._opened().whole.estimate > _LONG_NANOSECONDS
 
 
 def introduction(key: str, net: Net) -> tuple[bytes, list[Piece]]:

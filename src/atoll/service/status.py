@@ -15,7 +15,8 @@ from atoll.devices.service import reports
 from atoll.service.errands import Peer
 from atoll.service.listener import Listener
 from atoll.service.meters import Meter
-from atoll.service.store import Resident, Resources
+from atoll.service.residents import Resident
+from atoll.service.resources import Resources
 from atoll.system import host
 from atoll.version import __version__
 
@@ -34,7 +35,7 @@ class Observer:
         peers = {name: listener.peers() for name, listener in list(self.listeners.items())}
         with resources.ledger.lock:
             usage = resources.ledger.usage()
-            plans = [each.devices for store in resources.stores for each in store.residents()]
+            plans = [each.devices for store in resources.residences for each in store.residents()]
         return {
             "version": __version__,
             "pid": os.getpid(),
@@ -56,7 +57,7 @@ class Observer:
         with self._resources.ledger.lock:
             return [
                 (store.name, meter, [each for each in store.residents() if each.meter is meter])
-                for store in self._resources.stores
+                for store in self._resources.residences
                 for meter in store.meters.values()
             ]
 

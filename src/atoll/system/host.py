@@ -1,4 +1,4 @@
-"""What the service asks of the operating system: its memory, its descriptors, and who a client is."""
+"""What the service asks of the operating system: memory, descriptors, turns, and who a client is."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 _CREDENTIALS = struct.Struct("iII")  # Process, user and group.
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it, or needs it.
+_libc = ctypes.CDLL(None)
+_trim = getattr(_libc, "malloc_trim", None)  # Only glibc has it, or needs it.
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # Few C libraries wrap it.
+_SCHEDULING = struct.Struct("IIQiIQQQ")  # Size, policy, flags, niceness, priority, slice, deadline, period.
+_SHORTEST_SLICE = 100_000  # Nanoseconds.
 
 
 def usable_memory(groups: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> int:
@@ -49,6 +53,19 @@ def process_name(process: int) -> str:
 def return_freed_memory() -> None:
     if _trim:
         _trim(ctypes.c_size_t(0))
+
+
+def take_short_turns() -> None:
+    """Ask that this thread, and those that it starts, get the core sooner and for less long at a time.
+
+    Their share stays the same. From Linux 6.12 it is heeded, and later versions need it, since there a
+    thread that offers its core gives up the rest of its turn.
+    """
+    number = _SCHED_SETATTR.get(os.uname().machine)
+    if number and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        niceness = os.getpriority(os.PRIO_PROCESS, 0)
+        wanted = _SCHEDULING.pack(_SCHEDULING.size, os.SCHED_OTHER, 0, niceness, 0, _SHORTEST_SLICE, 0, 0)
+        _libc.syscall(ctypes.c_long(number), ctypes.c_long(0), wanted, ctypes.c_long(0))
 
 
 def usable_descriptors(wanted: int) -> int:

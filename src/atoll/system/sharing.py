@@ -38,16 +38,20 @@ def is_memory(descriptor: int) -> bool:
     return True
 
 
+def landing(nbytes: int) -> memoryview:
+    """New memory for the kernel to fill. On Zen 3 that takes five times as long just past a page's start."""
+    room = np.empty(nbytes + _LINE, np.uint8).data
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(room)) % _LINE
+    return room[start : start + nbytes]
+
+
 def copied(descriptor: int, nbytes: int) -> memoryview | None:
     """A private copy of the start of the memory, if there is that much.
 
     It is never mapped or used where it lies. Truncating a mapping would kill the reader, touching its holes
     would be charged to the reader, and an index could change between its check and its use.
     """
-    room = np.empty(nbytes + _LINE, np.uint8).data
-    # On Zen 3 the kernel copies five times as slowly to a place just past the start of a page.
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(room)) % _LINE
-    place = room[start : start + nbytes]
+    place = landing(nbytes)
     try:
         return place if os.preadv(descriptor, [place], 0) == nbytes else None
     except OSError:

@@ -14,9 +14,10 @@ from atoll.errors import InputError, ModelError
 from atoll.runtime.compile import compile
 from atoll.runtime.net import Net
 from atoll.tasks.grids import Size
-from atoll.tasks.heads import MOST_ROWS, Head, HeadHints, recognise, ssd_places
+from atoll.tasks.heads import MOST_ROWS, Head, HeadHints
 from atoll.tasks.model import TaskModel
-from atoll.tasks.settings import check_share
+from atoll.tasks.recognition import recognise, ssd_places
+from atoll.tasks.settings import AnyAnchors, anchor_sizes, check_share
 from atoll.tasks.stored import PortKind
 
 if TYPE_CHECKING:
@@ -46,28 +47,33 @@ def box_limits(threshold: float, overlap: float = OVERLAP, across_classes: bool 
 class BoxDecoder:
     """Runs the nodes of `decoding` for one head."""
 
-    def __init__(self, head: Head, kinds: Sequence[PortKind], limit: int, make_net: MakeNet) -> None:
+    def __init__(
+        self, head: Head, kinds: Sequence[PortKind], limit: int, make_net: MakeNet, filled: bool = False
+    ) -> None:
         """`kinds` are those of the outputs at the head's places."""
 
         def build() -> Graph:
             from atoll.tasks.decoding import findings_graph
 
-            return findings_graph(head, kinds, limit)
+            return findings_graph(head, kinds, limit, filled)
 
-        self.head, self._net = head, make_net(("findings", head, kinds, limit), build)
+        self.head, self._net = head, make_net(("findings", head, kinds, limit, filled), build)
 
     @classmethod
-    def of(cls, model: TaskModel, head: Head, limit: int) -> BoxDecoder:
+    def of(cls, model: TaskModel, head: Head, limit: int, filled: bool = False) -> BoxDecoder:
         ports = [model.net.outputs[place] for place in head.places]
         kinds = [PortKind.of(port, head.shapes[n] if head.shapes else None) for n, port in enumerate(ports)]
-        return cls(head, kinds, limit, model.helper)
+        return cls(head, kinds, limit, model.helper, filled)
 
-    def rows(self, outputs: Sequence[np.ndarray], limits: np.ndarray) -> list[np.ndarray]:
-        """For each object, its class, score, xmin, ymin, xmax and ymax; then any keypoints or masks."""
+    def run(self, outputs: Sequence[np.ndarray], limits: np.ndarray) -> list[np.ndarray]:
         read = [outputs[place] for place in self.head.places]
         if self.head.shapes:
             read = [_padded(array, port.shape) for array, port in zip(read, self._net.inputs, strict=False)]
-        count, *results = self._net.run(*read, limits)
+        return self._net.run(*read, limits)
+
+    def rows(self, outputs: Sequence[np.ndarray], limits: np.ndarray) -> list[np.ndarray]:
+        """For each object, its class, score, xmin, ymin, xmax and ymax; then any keypoints or masks."""
+        count, *results = self.run(outputs, limits)
         return [result[: count.item()] for result in results]
 
     def detections(self, outputs: Sequence[np.ndarray], limits: np.ndarray) -> Detections:
@@ -106,14 +112,16 @@ def decode_yolo(
     across_classes: bool = False,
     head: str | None = None,
     classes: int | None = None,
+    anchors: AnyAnchors | None = None,
 ) -> Detections:
     """Decode a YOLO head for an input of `size` (height, width), and suppress repeated boxes.
 
     A box is dropped if its intersection over union with a better one of its class (of any class, with
     `across_classes`) is above `overlap`. The kind of head and its number of classes are read from the
-    outputs, unless `head` and `classes` give them.
+    outputs, unless `head` and `classes` give them. Undecoded grids need their `anchors`.
     """
-    shapes, hints = [output.shape for output in outputs], HeadHints(head, classes, expected=True, usual=True)
+    shapes = [output.shape for output in outputs]
+    hints = HeadHints(head, classes, expected=True, usual=True, anchors=anchor_sizes(anchors))
     found = recognise(shapes, (size[0], size[1]), hints, lambda: outputs)
     if found is None or found.kind == "ssd":
         raise misfit("yolo", shapes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from atoll.tasks.findings import Finding
-from atoll.tasks.heads import Head, HeadHints, find_head
+from atoll.tasks.heads import Head, HeadHints
 from atoll.tasks.model import TaskModel
 from atoll.tasks.names import Labels
 from atoll.tasks.pixels import ImageLayout, layout_of
@@ -19,14 +19,16 @@ from atoll.tasks.readers import (
     SegmentReader,
     map_layout,
 )
-from atoll.tasks.settings import TaskSettings
+from atoll.tasks.recognition import find_head
+from atoll.tasks.settings import TaskSettings, anchor_sizes
 
 _LAYERS = ("FULLY_CONNECTED", "CONV_2D", "edgetpu-custom-op")
 
 
 def head_of(model: TaskModel, settings: TaskSettings, expected: bool) -> Head | None:
     layout = layout_of(model.net.inputs)
-    return layout and find_head(model, layout, HeadHints(settings.head, settings.classes, expected))
+    hints = HeadHints(settings.head, settings.classes, expected, anchors=anchor_sizes(settings.anchors))
+    return layout and find_head(model, layout, hints)
 
 
 def choose(
@@ -39,7 +41,7 @@ def choose(
             return ObjectReader(model, head.boxes_only(), labels, settings)
         suits = wanted is None or (head.masks if wanted == "segment" else head.keypoints[0])
         return ObjectReader(model, head, labels, settings) if suits else None
-    if settings.head or settings.classes or wanted == "detect":
+    if settings.head or settings.classes or settings.anchors is not None or wanted == "detect":
         return None
     if layout and wanted in (None, "pose") and is_one_person(shapes):
         return KeypointReader(model, labels, settings)

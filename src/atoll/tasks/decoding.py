@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from atoll.graph import Graph, Tensor
-from atoll.tasks.grids import cell_centres, ssd_anchors
+from atoll.tasks.grids import anchor_grid, cell_centres, ssd_anchors
 from atoll.tasks.heads import BINS, Head
 from atoll.tasks.nodes import Sketch
 from atoll.tasks.stored import PortKind
@@ -27,12 +27,13 @@ class _Candidates(NamedTuple):
     rest: Tensor | None = None  # Keypoints or mask weights, as they are stored.
 
 
-def findings_graph(head: Head, kinds: Sequence[PortKind], limit: int) -> Graph:
+def findings_graph(head: Head, kinds: Sequence[PortKind], limit: int, filled: bool = False) -> Graph:
     """Takes the outputs at `head.places`, and the `limits`: a score to pass, an overlap that is too much, and
     1 if only boxes of one class compete.
 
     Gives how many boxes pass, and a row for each of the best: its class, its score and its box. Then come
-    its keypoints or its mask, if the head has them.
+    its keypoints or its mask, if the head has them. If `filled`, it gives only `limit` rows as Frigate takes
+    them: each box is top, left, bottom and right within the image, and zeros follow the last.
     """
     b = Sketch("findings")
     outputs, limits = list(map(b.stored, kinds)), b.input("limits", (3,))
@@ -41,8 +42,8 @@ def findings_graph(head: Head, kinds: Sequence[PortKind], limit: int) -> Graph:
     finite = b.node("EQUAL", b.sum(b.multiply(found.boxes, 0.0), 0, keep_dims=True), 0.0)
     passing = b.node("LOGICAL_AND", finite, b.node("GREATER", found.scores, least))
     scores = b.reshape(b.where(passing, found.scores, -math.inf), (-1,))
-    boxes, limit = found.boxes, min(limit, scores.size)
-    if head.kind not in ("ssd", "split", "anchored", "queries"):
+    boxes, rows, limit = found.boxes, limit, min(limit, scores.size)
+    if head.kind not in ("ssd", "split", "anchored", "queries", "grids"):
         boxes = _in_shares(b, head, boxes, finite, passing)
     if head.suppresses:
         # Each class's boxes are moved to a place of their own, where no other's can overlap them.
@@ -55,6 +56,11 @@ def findings_graph(head: Head, kinds: Sequence[PortKind], limit: int) -> Graph:
     def chosen(x: Tensor) -> Tensor:
         return b.transpose(b.gather(x, numbers, axis=1), (1, 0))
 
+    if filled:
+        inside = b.node("MINIMUM", b.node("MAXIMUM", b.reordered(boxes, (1, 0, 3, 2)), 0.0), 1.0)
+        table = chosen(b.concatenate([found.classes, found.scores, inside], axis=0))
+        table = b.where(b.node("LESS", np.arange(limit, dtype=np.int32)[:, None], count), table, 0.0)
+        return b.build(b.node("PAD", table, [[0, rows - limit], [0, 0]]))
     results = [count, chosen(b.concatenate([found.classes, found.scores, boxes], axis=0))]
     if found.rest is not None:
         rest = b.real(chosen(found.rest))
@@ -98,19 +104,29 @@ def _in_shares(b: Sketch, head: Head, boxes: Tensor, finite: Tensor, passing: Te
     return b.divide(boxes, b.where(in_pixels, _sides(head), 1.0))
 
 
+def _fractional(b: Sketch, x: Tensor) -> Tensor:
+    """Whether a row holds any number that is not whole, and so is not of classes."""
+    between = b.node("GREATER", x, b.node("FLOOR", x))
+    return b.node("REDUCE_ANY", between, [1], keep_dims=True)
+
+
 def _table(b: Sketch, head: Head, outputs: Sequence[Tensor]) -> _Candidates:
     table = _columns(b, outputs[0], head.transposed)
     if head.kind == "flat":  # Each row starts with the number of its image.
         table = b.rows(table, 1, 6)
     boxes = b.real(b.rows(table, 0, 4))
     if head.kind in ("selected", "flat"):
-        scores, classes = b.real(b.rows(table, 4)), b.node("ROUND", b.real(b.rows(table, 5)))
+        scores, classes = b.real(b.rows(table, 4)), b.real(b.rows(table, 5))
+        if head.kind == "flat":  # YOLO-NAS puts the score first, and YOLOv7 the class.
+            swapped = _fractional(b, classes)
+            scores, classes = b.where(swapped, classes, scores), b.where(swapped, scores, classes)
+        classes = b.node("ROUND", classes)
     else:
         assert head.classes
         first = 4 + (head.kind in ("objectness", "offsets"))
         scores, classes = _best(b, b.rows(table, first, head.classes))
         scores = b.multiply(scores, b.real(b.rows(table, 4))) if first == 5 else scores
-    if head.kind in ("centres", "objectness", "offsets"):
+    if head.queried or head.kind in ("centres", "objectness", "offsets"):
         centres, sizes = b.rows(boxes, 0, 2), b.rows(boxes, 2, 2)
         if head.kind == "offsets":
             cells, strides = _grid(head, table.shape[1])
@@ -134,16 +150,36 @@ def _split(b: Sketch, head: Head, outputs: Sequence[Tensor]) -> _Candidates:
     )
 
 
+def _grids(b: Sketch, head: Head, outputs: Sequence[Tensor]) -> _Candidates:
+    """A centre lies up to half a cell outside its own, and a size is up to four times its anchor's."""
+    levels = []
+    for x, anchors in zip(outputs, np.reshape(head.anchors, (-1, 3, 2)), strict=True):
+        grid = anchor_grid(x.shape, head.size)
+        assert grid
+        cells = np.indices([side // grid.stride for side in head.size]).reshape(2, -1)[::-1]
+        lengths = {"a": 3, "c": grid.columns, "p": cells.shape[1]}
+        ordered = b.transpose(
+            b.reshape(x, [lengths[axis] for axis in grid.axes]), [*map(grid.axes.index, "cap")]
+        )
+        table = b.reshape(ordered, (grid.columns, -1))
+        first = b.real(b.rows(table, 0, 5))
+        first = b.sigmoid(first) if head.logits else first
+        places, spans = (b.multiply(b.rows(first, start, 2), 2.0) for start in (0, 2))
+        centres = b.multiply(b.add(places, np.tile(cells, 3) - 0.5), float(grid.stride))
+        sizes = b.multiply(b.multiply(spans, spans), anchors.T.repeat(cells.shape[1], axis=1))
+        scores, classes = _best(b, b.rows(table, 5, grid.columns - 5), head.logits)
+        boxes = b.divide(_corners(b, centres, sizes), _sides(head))
+        levels.append((boxes, b.multiply(scores, b.rows(first, 4)), classes))
+    return _Candidates(*(b.concatenate(parts, axis=1) for parts in zip(*levels, strict=True)))
+
+
 def _ssd(b: Sketch, head: Head, outputs: Sequence[Tensor]) -> _Candidates:
     count, first, second = (b.reshape(b.real(x), (1, -1)) for x in outputs[:3])
-
-    def whole(x: Tensor) -> Tensor:
-        return b.node("REDUCE_ALL", b.node("EQUAL", b.node("ROUND", x), x), [1], keep_dims=True)
-
     # Classes are whole numbers. If the scores are too, go by the exporter: TensorFlow 1 puts the boxes
     # first and the classes before the scores, and TensorFlow 2 does neither.
-    swapped = b.node("LOGICAL_NOT", whole(first))
-    swapped = b.node("LOGICAL_OR", swapped, whole(second)) if head.places[3] else swapped
+    swapped = _fractional(b, first)
+    if head.places[3]:
+        swapped = b.node("LOGICAL_OR", swapped, b.node("LOGICAL_NOT", _fractional(b, second)))
     used = b.node("LESS_EQUAL", np.arange(1, first.size + 1, dtype=np.float32)[None], count)
     scores = b.where(used, b.where(swapped, first, second), -math.inf)
     boxes = b.reordered(b.real(_columns(b, outputs[3])), (1, 0, 3, 2))
@@ -183,6 +219,8 @@ _READERS = {
     "paired": _paired,
     "queries": _paired,
     "listed": _listed,
+    "counted": _listed,
+    "grids": _grids,
 }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,32 @@ Size = tuple[int, int]  # Height and width.
 
 # The usual three levels, then those of the P6, P2 and tiny variants.
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
+# For strides of 8, 16 and 32, the width and height of three anchors.
+ANCHORS = {
+    "yolov5": (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326),
+    "yolov7": (12, 16, 19, 36, 40, 28, 36, 75, 76, 55, 72, 146, 142, 110, 192, 243, 459, 401),
+}
+
+
+class AnchorGrid(NamedTuple):
+    """An output that holds a box, a score for any object and class scores, for three anchors to a cell."""
+
+    stride: int
+    columns: int
+    axes: str  # The order of its anchors, columns and places.
+
+
+def anchor_grid(shape: tuple[int, ...], size: Size) -> AnchorGrid | None:
+    for stride in (4, 8, 16, 32, 64):
+        cells = size[0] / stride, size[1] / stride
+        if shape[:-1] == (1, 3, *cells) and shape[-1] > 5:
+            return AnchorGrid(stride, shape[-1], "apc")
+        for axes, place in ("acp", 1), ("pac", 3):
+            if shape[:place] + shape[place + 1 :] == (1, *cells) and len(shape) == 4:
+                columns, rest = divmod(shape[place], 3)
+                if columns > 5 and not rest:
+                    return AnchorGrid(stride, columns, axes)
+    return None
 
 
 @lru_cache(maxsize=16)

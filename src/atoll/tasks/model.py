@@ -87,8 +87,12 @@ class TaskModel:
     def __getstate__(self) -> dict[str, object]:
         return {"net": self.net, "notify": _log, "_helpers": self._helpers}
 
+    @property
+    def helpers(self) -> list[Net]:
+        return list(self._helpers.values())
+
     def close(self) -> None:
-        for net in (self.net, *self._helpers.values()):
+        for net in (self.net, *self.helpers):
             net.close()
 
     @once

@@ -12,8 +12,10 @@ import numpy as np
 
 from atoll.errors import InputError
 from atoll.tasks.geometry import FITS
+from atoll.tasks.grids import ANCHORS
 
 AnyLabels = str | os.PathLike[str] | Sequence[str] | Mapping[int, str]
+AnyAnchors = str | Sequence[float] | Sequence[Sequence[float]]
 PerChannel = float | Sequence[float]
 
 _CHOICES = {"fit": FITS, "colours": ("rgb", "bgr"), "activation": ("sigmoid", "softmax")}
@@ -31,6 +33,7 @@ class TaskSettings:
     overlap: float | None = None
     head: str | None = None
     classes: int | None = None
+    anchors: AnyAnchors | None = None
     mean: PerChannel | None = None
     std: PerChannel | None = None
     fit: str | None = None
@@ -67,6 +70,18 @@ class TaskSettings:
 
 
 NAMES = frozenset(field.name for field in fields(TaskSettings))
+
+
+def anchor_sizes(given: AnyAnchors | None) -> tuple[float, ...]:
+    """From a family's name, from numbers, or from those as text with commas."""
+    numbers = ANCHORS.get(given.lower(), given.split(",")) if isinstance(given, str) else given
+    try:
+        sizes = np.array(() if numbers is None else numbers, float).ravel()
+    except (TypeError, ValueError):
+        sizes = np.array([np.nan])
+    if not (np.isfinite(sizes) & (sizes > 0)).all():
+        raise InputError(f"anchors are {', '.join(ANCHORS)}, or widths and heights in pixels, not {given!r}")
+    return tuple(sizes.tolist())
 
 
 def check_share(value: float, what: str) -> None:

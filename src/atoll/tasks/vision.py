@@ -32,7 +32,7 @@ Each = TypeVar("Each", bound=Finding)
 
 _OF_FRAMES = ("mean", "std", "fit", "smooth", "colours")
 _OF_FINDINGS = (*_OF_FRAMES, "labels", "label_offset", "threshold", "top")
-_OF_BOXES = (*_OF_FINDINGS, "overlap", "head", "classes")
+_OF_BOXES = (*_OF_FINDINGS, "overlap", "head", "classes", "anchors")
 
 
 class Findings(list[Each]):

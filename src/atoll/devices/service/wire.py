@@ -118,7 +118,7 @@ class Wire:
             if self._borrowed is None or (copy := sharing.copied(self._borrowed, size)) is None:
                 raise ConnectionError("the frame is not in the shared memory")
             return copy
-        view = np.empty(size, np.uint8).data
+        view = np.empty(size, np.uint8).data if size <= _READ_AHEAD else sharing.landing(size)
         have = min(size, len(self._ahead))
         view[:have], self._ahead = self._ahead[:have], self._ahead[have:]
         while have < size:

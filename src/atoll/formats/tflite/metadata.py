@@ -11,6 +11,7 @@ import io
 import json
 import math
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from atoll.errors import ModelError
@@ -90,6 +91,7 @@ def read(graph: Model) -> Metadata:
         if raw := graph.metadata.get("TFLITE_METADATA"):
             _fill(metadata, SCHEMA.decode(memoryview(raw), "ModelMetadata"), archive)
         _fill_ultralytics(metadata, archive, graph.metadata)
+        _fill_rfdetr(metadata, graph.metadata.get("rfdetr_inference", b""))
         texts = [name for name in archive.names if name.endswith(".txt")]
         if not raw and not metadata.label_file and len(texts) == len(metadata.outputs) == 1:
             metadata.outputs[0].label_file = archive.read(texts[0], MAX_FILE_BYTES)
@@ -154,6 +156,16 @@ def _fill_tensor(tensor: TensorMetadata, record: Record, archive: _Archive) -> N
     names = [file["name"] for file in record["associated_files"] or () if file["type"] in _LABEL_FILES]
     if names and names[0] not in _ULTRALYTICS_FILES:
         tensor.label_file = archive.read(names[0], MAX_FILE_BYTES)
+
+
+def _fill_rfdetr(metadata: Metadata, entry: bytes) -> None:
+    """RF-DETR's exporter gives the scaling of pixels, and names the classes by their logits' places."""
+    with suppress(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError):
+        export = json.loads(entry[:MAX_EXPORT_BYTES])
+        mean, std = (tuple(each / export["pixel_scale"] for each in export[key]) for key in ("means", "stds"))
+        metadata.inputs[0].content, metadata.inputs[0].mean, metadata.inputs[0].std = "image", mean, std
+        names = {str(export["num_classes"]): "", **export["class_id_to_name"]}  # There is one logit to spare.
+        metadata.outputs[0].label_file = json.dumps(names).encode()
 
 
 def _literal(data: bytes) -> object:

@@ -27,6 +27,7 @@ _SPIN_IN_RUN = 1_000_000
 _PATIENCE = 200_000  # After this, the caller takes even the last task of a share.
 # After so long, a spinning thread offers its core to others, who may keep it for milliseconds.
 _WORKER_OFFERS_CORE, _CALLER_OFFERS_CORE = 30_000, 400_000
+_OFFER_BITS = 17  # A run that offers its cores does so about every 2**17 nanoseconds.
 
 
 def foreign(v: Vectors, pool: Pointer, name: str, *arguments: Value | Pointer | int) -> Value:
@@ -80,6 +81,16 @@ class Driver:
             place[0] += call[Call.WORDS]
         v.finish(result[0])
 
+    @contextmanager
+    def _offering_core(self, v: Vectors, frame: Pointer) -> Iterator[None]:
+        """Around a task. A thread that has woken might otherwise wait milliseconds for the system's tick."""
+        pool, control, began = frame[Frame.POOL].pointer(), frame[Frame.CONTROL], v.local(0)
+        with v.when(control != 0), v.when(control.pointer()[3] != 0):
+            began[0] = _now(v, pool)
+        yield
+        with v.when(began[0] != 0), v.when(_now(v, pool) >> _OFFER_BITS != began[0] >> _OFFER_BITS):
+            _system(v, pool).offer_core()
+
     def _claim(self, v: Vectors) -> None:
         """claim(board, thread, eager): take a task and perform it. Gives whether there was one.
 
@@ -97,9 +108,10 @@ class Driver:
                 leave((first + kept.to(I64) >= end) | (thread >= (word & ~_BEGUN) >> 2 * _FIELD))
                 with v.when(slot.swap(word, v.where(own, word + 1 | _BEGUN, word - (1 << _FIELD)))):
                     # The run cannot end until this task is done, so only now is its frame safe to read.
-                    v.call(self.perform, board[Board.FRAME], v.where(own, first, end - 1), thread)
-                    with v.when(thread != 0):
-                        (board + Board.DONE).update("add", 1)
+                    with self._offering_core(v, board[Board.FRAME].pointer()):
+                        v.call(self.perform, board[Board.FRAME], v.where(own, first, end - 1), thread)
+                        with v.when(thread != 0):
+                            (board + Board.DONE).update("add", 1)
                     v.finish(1)
         v.finish(0)
 
@@ -293,7 +305,8 @@ class Driver:
             with v.when(~shared), v.each(first, end) as task:
                 with self._when_due(v, frame), v.when(v.call(self.attend, frame) != 0):
                     finish(1)
-                jumps[0] = v.call(self.perform, frame, task, 0)
+                with self._offering_core(v, frame):
+                    jumps[0] = v.call(self.perform, frame, task, 0)
             place[0] = v.where(jumps[0] != 0, frame[Frame.JUMPS].pointer()[stage], stage + 1)
             with v.when((place[0] <= stage) & (jumps[0] != Call.COUNTED)):
                 now = _now(v, frame[Frame.POOL].pointer())

@@ -14,7 +14,7 @@ from typing import TypedDict
 from atoll.system.calls import FUNCTIONS, SEMAPHORE_WORDS
 
 # Code runs only where this is the same as where it was generated. Raise it with any change to this file.
-VERSION = 4
+VERSION = 5
 
 
 class Description(TypedDict):
