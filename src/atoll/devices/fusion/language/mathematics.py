@@ -15,8 +15,8 @@ from atoll.devices.fusion.language.values import BOOL, F32, F64, I32, Value
 # Adding this to a float32 below 2^22 leaves it rounded to an integer, ties to even, in the low bits.
 ROUNDER = 1.5 * 2**23
 LN2_HIGH = 355 / 512  # So few bits that its product with any exponent is exact.
-_ERF_LIMIT = 3.84  # From here up, erf rounds to 1.
-_TANH_LIMIT = 9.1  # And tanh.
+_ERF_TAIL = 2.6  # From here up, erf is worked out as 1 less a little.
+_TANH_LIMIT = 9.1  # From here up, tanh rounds to 1.
 # Pi in pieces, of which the first two have so few bits that their products with the half turns of an angle
 # up to `_SMALL_ANGLE` are exact in float32.
 _HALF_TURN, _SMALL_ANGLE = (201 / 2**6, 2029 / 2**21, math.pi - 201 / 2**6 - 2029 / 2**21), 12_000.0
@@ -50,10 +50,14 @@ def _sine_rest(square: float) -> float:
     return math.sin(math.sqrt(square)) / math.sqrt(square)
 
 
+def _erf_rest(square: float) -> float:
+    return math.erfc(math.sqrt(square)) ** (1 / 8)
+
+
 @functools.cache
-def _erf_ratio(degree: int = 5) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def _erf_ratio(degree: int = 4) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """P and Q with erf(x) = x P(x^2) / Q(x^2), by least squares, weighted again by each round's Q."""
-    x = _ERF_LIMIT * np.cos(np.pi / 2 * (np.arange(200) + 0.5) / 200)
+    x = _ERF_TAIL * np.cos(np.pi / 2 * (np.arange(200) + 0.5) / 200)
     wanted, powers = (
         np.array([math.erf(each) for each in x]),
         np.vander(x * x / 16, degree + 1, increasing=True),
@@ -241,7 +245,11 @@ class Mathematics(Code):
     def erf(self, x: Value) -> Value:
         square = x * x
         above, below = (self._polynomial(square, coefficients) for coefficients in _erf_ratio())
-        return self.where(square > _ERF_LIMIT**2, self.copysign(1, x), x * above / below)
+        # GELU adds 1 to this, and so needs the last bit where it is near -1.
+        rest = self._polynomial(self.minimum(square, 16), _fit(_erf_rest, _ERF_TAIL**2, 11, 3))
+        rest = (rest := rest * rest) * rest
+        tail = self.copysign(self.multiply_add(-rest, rest, 1), x)
+        return self.where(square > _ERF_TAIL**2, tail, x * above / below)
 
     def cast(self, x: Value, dtype: np.dtype) -> Value:
         """As `Value.to`, but floats saturate and NaN counts as minus infinity."""
