@@ -264,7 +264,10 @@ class InferenceSession:
             if self._net is None:
                 assert self._source is not None
                 shapes = [array.shape for array in arrays]
-                self._net = atoll.compile(self._source, input_shapes=shapes, **self._settings)
+                vary = not all(isinstance(size, int) for each in self._inputs_meta for size in each.shape[1:])
+                self._net = atoll.compile(
+                    self._source, input_shapes=shapes, shapes_vary=vary, **self._settings
+                )
             return self._net
 
 
