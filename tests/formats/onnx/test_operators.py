@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 
 import atoll
-from tests.formats.onnx.support import REFERENCE, Fixed, assert_as_peer, floats, single, whole
+from tests.formats.onnx.support import REFERENCE, Fixed, assert_as_peer, floats, peer, single, whole
 
 IMAGE, SIGNAL, TOKENS = floats(2, 4, 7, 6), floats(2, 4, 11), floats(2, 5, 16)
 BYTES, ROWS = whole(0, 256, 2, 4, 7, 6, dtype="u1"), whole(0, 256, 2, 5, 16, dtype="u1")
 MASK, LENGTHS = np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]], "i4"), np.array([11, 4], "i4")
 STEPS = floats(11, 2, 3)
+DILATED = {"kernel_shape": [2], "strides": [3], "dilations": [2], "ceil_mode": 1}
+GRAMS = {"pool_int64s": [1, 3, 0, 2, 1, 1], "ngram_counts": [0, 2], "ngram_indexes": [2, 0, 1, 3]}
+GRAMS |= {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 2}
 
 
 def weights(*shape):
@@ -102,16 +105,12 @@ FORMS = [
         ceil_mode=1,
         count_include_pad=1,
     ),
-    case(
-        "AveragePool",
-        19,
-        floats(1, 1, 8),
-        kernel_shape=[2],
-        strides=[3],
-        dilations=[2],
-        ceil_mode=1,
-        count_include_pad=1,
-    ),
+    case("AveragePool", 19, floats(1, 1, 8), **DILATED),
+    case("AveragePool", 19, floats(1, 1, 9), **DILATED, count_include_pad=1),
+    case("TfIdfVectorizer", 9, whole(0, 4, 2, 9), **GRAMS, mode="TFIDF", weights=[0.5, 1.0, 2.0, 3.0]),
+    case("TfIdfVectorizer", 9, whole(0, 4, 9, dtype="i4"), **GRAMS, mode="IDF"),
+    case("STFT", 17, floats(2, 50), Fixed(5), weights(20)),
+    case("STFT", 17, floats(1, 30, 1), Fixed(2), None, Fixed(7), onesided=0),
     resize(1, 1, 2, 2, mode="linear"),
     resize(1, 1, 2, 3, mode="linear", coordinate_transformation_mode="align_corners"),
     resize(1, 1, 1.5, 0.5, mode="linear", coordinate_transformation_mode="pytorch_half_pixel"),
@@ -404,6 +403,20 @@ def test_an_operator_means_what_it_does_to_onnx_runtime(operator, opset, inputs,
 @pytest.mark.parametrize(("operator", "opset", "inputs", "attributes"), FORMS + INTEGERS)
 def test_an_operator_has_generated_code(operator, opset, inputs, attributes):
     compared(operator, opset, inputs, attributes, devices=["cpu"], cache=False)
+
+
+def test_an_average_that_the_standard_and_onnx_runtime_dispute_is_refused():
+    model, _ = single("AveragePool", 19, [floats(1, 1, 8)], **DILATED, count_include_pad=1)
+    with pytest.raises(atoll.ModelError, match="does not have count_include_pad"):
+        atoll.compile(model.SerializeToString(), **REFERENCE)
+
+
+def test_a_steady_signal_has_the_phases_that_onnx_runtime_gives():
+    window = Fixed(np.hanning(21)[:20], "f4")
+    model, feed = single("STFT", 17, [np.full((1, 20), 0.3, "f4"), Fixed(5), window])
+    [ours] = atoll.compile(model.SerializeToString(), **REFERENCE).run(*feed.values())
+    ours, theirs = (each.view(np.complex64).ravel() for each in (ours, *peer(model).run(None, feed)))
+    assert np.linalg.norm((ours - theirs)[2:]) < 0.4 * np.linalg.norm(theirs[2:])
 
 
 @pytest.mark.parametrize(

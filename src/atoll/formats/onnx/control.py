@@ -48,8 +48,19 @@ def loop(
 def scan(
     read: ReadGraph, scope: Namespace, inputs: list[Typed | None], attributes: Attributes
 ) -> list[Typed]:
-    if scope.opsets["onnx"] < 9:
-        raise Unsupported("Scan before opset 9")
+    if scope.opsets["onnx"] >= 9:
+        return _scan(read, scope, inputs, attributes)
+    # Its first form has a batch axis, which is scanned in turn.
+    if inputs and inputs[0] is not None:
+        raise Unsupported("Scan with sequence_lens")
+    own = {"scan_input_directions" if k == "directions" else k: v for k, v in attributes.items()}
+    batch = {"body": attributes["body"], "num_scan_inputs": AttributeProto(i=len(inputs) - 1)}
+    return _scan(lambda _, inner, row: _scan(read, inner, [*row], own), scope, inputs[1:], batch)
+
+
+def _scan(
+    read: ReadGraph, scope: Namespace, inputs: list[Typed | None], attributes: Attributes
+) -> list[Typed]:
     given, body = _present(inputs), scope.inner()
     states = len(given) - attributes["num_scan_inputs"].i
     require(0 <= states < len(given), "num_scan_inputs does not fit its inputs")

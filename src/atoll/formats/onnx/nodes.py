@@ -12,6 +12,7 @@ from atoll.errors import ModelError
 from atoll.formats.onnx import mappings, schemas, tensors  # noqa: F401
 from atoll.formats.onnx.control import CONTROL
 from atoll.formats.onnx.draws import DRAWS, drawn
+from atoll.formats.onnx.idioms import gather_log_softmax
 from atoll.formats.onnx.mapping import STANDARD, Mapped, TypeRule
 from atoll.formats.onnx.scopes import Namespace, Refused, Typed, literal
 from atoll.formats.onnx.tensors import Unsupported, text
@@ -180,6 +181,7 @@ class NodeReader:
         while operands and operands[-1] is None:
             operands.pop()
         scope.nodes.append(Node(operator.name, operands, [each.tensor for each in results], values))
+        gather_log_softmax(scope.nodes)
         return [*results, *[None] * (wanted - len(names))]
 
     def _constant(self, attribute: AttributeProto, name: str, scope: Namespace) -> Typed:

@@ -6,6 +6,7 @@ An operator that the standard defines as a function of others needs none, unless
 from atoll.formats.onnx.mappings import (  # noqa: F401
     attention,
     convolutions,
+    counting,
     detection,
     elementwise,
     indexing,

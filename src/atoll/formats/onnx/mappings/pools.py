@@ -11,6 +11,7 @@ from atoll.formats.onnx.mapping import Integers, maps
 from atoll.formats.onnx.mappings import windows
 from atoll.formats.onnx.mappings.windows import AutoPad, Slide
 from atoll.formats.onnx.values import Traced, stack
+from atoll.operators import require
 
 maps("GlobalAveragePool")(lambda x: over_all(x, "MEAN"))
 maps("GlobalMaxPool")(lambda x: over_all(x, "REDUCE_MAX"))
@@ -41,6 +42,10 @@ def _sums(x: Traced, found: list[Slide]) -> Traced:
 
 def averaged(x: Traced, found: list[Slide], count_include_pad: bool) -> Traced:
     if count_include_pad:
+        require(  # The standard's cases count that part as padding, and ONNX Runtime does not.
+            all(each.dilation == 1 or each.extra == 0 for each in found),
+            "atoll does not have count_include_pad for a dilated window that ceil_mode lets overhang",
+        )
         x = x.pad({axis: (each.before, each.after) for axis, each in enumerate(found, 2)})
         found = [each._replace(size=n, before=0, after=0) for each, n in zip(found, x.shape[2:], strict=True)]
     if _native(x, found):

@@ -10,6 +10,7 @@ from atoll.graph.limits import check_shape
 from atoll.operators import require
 
 Parts = tuple[Traced, Traced]  # Real and imaginary.
+_SHORT = 32  # Below this, the error of `_chirp_transform` is a few millionths.
 
 
 def _half_spectrum(x: Traced, length: int) -> Parts:
@@ -58,6 +59,22 @@ def fourier(
     return stack([each.moveaxis(-1, along) for each in result], -1)
 
 
+def _chirp_transform(length: int) -> np.ndarray:
+    """The matrix of Bluestein's transform, with every angle rounded to float32 as ONNX Runtime rounds it.
+
+    Vocoders feed on the phase of bins that are zero but for this error, so it decides their waveform.
+    """
+    size, pi = 1 << (2 * length - 2).bit_length(), np.float32(np.pi)
+    n, k = np.arange(length, dtype=np.float32), np.arange(size)
+    chirp = np.exp(1j * (-pi * n * n / np.float32(length)).astype(float))
+    turns = np.exp(1j * (k.astype(np.float32) * (-2 * pi / np.float32(size))).astype(float))
+    rounds = [np.where(k[:, None] & bit, turns[k * bit % size], 1) for bit in 1 << k[: size.bit_length() - 1]]
+    radix_two = np.prod(rounds, 0)
+    taps = np.concatenate([chirp, np.zeros(size - 2 * length + 1), chirp[:0:-1]]).conj()
+    filtered = (chirp[:, None] * radix_two[:length] * (taps @ radix_two)) @ radix_two / size
+    return filtered[:, -k[:length]] * chirp
+
+
 @maps("STFT")
 def short_time_fourier(
     x: Traced,
@@ -72,7 +89,12 @@ def short_time_fourier(
     require(step > 0 and 0 < length <= x.shape[1] and x.shape[2] <= 2, f"its frames do not fit {x.tensor}")
     places = (x.arange((x.shape[1] - length) // step + 1) * step).unsqueeze(1) + x.arange(length)
     frames = [x.pick(2, part).take(places, 1) for part in range(x.shape[2])]
-    return stack(_spectrum([each * window if window else each for each in frames], length, onesided), -1)
+    frames = [each * window if window else each for each in frames]
+    if length < _SHORT and length.bit_count() > 1 and len(frames) == 1 and x.dtype == np.float32:
+        matrix = _chirp_transform(length)[:, : length // 2 + 1 if onesided else length]
+        parts = frames[0] @ np.ascontiguousarray(matrix, np.complex64).view(np.float32)
+        return parts.reshape([*parts.shape[:2], matrix.shape[1], 2])
+    return stack(_spectrum(frames, length, onesided), -1)
 
 
 @maps("MelWeightMatrix")
