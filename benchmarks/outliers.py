@@ -14,7 +14,7 @@ import numpy as np
 
 import atoll
 from atoll.devices.cpu.generating.kernels.outliers import Mending, Surveying
-from atoll.devices.cpu.generating.kernels.transform import Transform
+from atoll.devices.cpu.generating.kernels.transform import Evaluating, Transform
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.kernel import Operand
 from benchmarks.timing import alternate
@@ -33,7 +33,7 @@ def unguarded(graph: atoll.Graph, threads: int) -> atoll.Net:
     """The same plan, with the plain transforms."""
 
     def first(kernel: Surveying, v: Vectors, operands: Sequence[Operand]) -> None:
-        Transform.tile(kernel, v, [operands[0], operands[-1]])
+        Evaluating.tile(kernel, v, operands)
 
     def second(kernel: Mending, v: Vectors, operands: Sequence[Operand]) -> None:
         Transform.tile(kernel, v, [operands[0], *operands[-1 - kernel.last.operands :]])

@@ -185,6 +185,15 @@ def winograd_along_one_axis(s):
     return s.layer("conv2d", x, (s.pick(64, 95), *taps, x.shape[3]), None, padding=s.pick("SAME", "VALID"))
 
 
+@family(4, "winograd pieces", "dilated winograd")
+def winograd_long_or_dilated(s):
+    kind, taps, dilation = s.turn(
+        ("float32", (1, 11), (1, 3)), ("int8", (3, 3), (2, 3)), ("float32", (5, 5), 1), ("uint8", (5, 5), 1)
+    )
+    x = s.fed((1, s.up_to(24, 21) if taps[0] > 1 else 1, s.up_to(50, 45), s.pick(48, 49)), kind)
+    return s.layer("conv2d", x, (s.pick(48, 63), *taps, x.shape[3]), None, dilation=dilation, padding="SAME")
+
+
 @family(4, "sparse steps")
 def mostly_zero_weights(s):
     kind = s.turn("float32", "int8", "uint8", "int16")

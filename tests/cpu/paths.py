@@ -3,7 +3,7 @@
 from atoll.devices.cpu.generating.kernels.depthwise import Depthwise
 from atoll.devices.cpu.generating.kernels.elementwise import ElementwiseKernel
 from atoll.devices.cpu.generating.kernels.reduction import Reduction
-from atoll.devices.cpu.generating.kernels.transform import Transform
+from atoll.devices.cpu.generating.kernels.transform import Evaluating, Transform
 from atoll.devices.fusion.expressions import Recipe
 
 
@@ -40,12 +40,15 @@ def _flags(kernel, views, target):
         yield "one-row ring", kernel.ring_shape(target.lanes)[0] == 1
         yield "turned ring", 0 < views[-1].strides[2] < views[-1].strides[3] or views[-1].shape[2] == 1
     if isinstance(kernel, Transform):
-        sizes = [max(points - 2, 1) for points in views[0].shape[-3:-1]]
+        sizes = [side.outputs for side in kernel.sides]
         for size in sizes:
             yield f"{'float' if views[0].dtype.kind == 'f' else 'integer'} winograd {size}", True
+        yield "winograd pieces", any(side.pieces > 1 for side in kernel.sides)
+        yield "dilated winograd", kernel.free > 3
         yield (
             "winograd edge",
-            any(have < size for have, size in zip(views[-1].shape[-3:-1], sizes, strict=True)),
+            not isinstance(kernel, Evaluating)
+            and any(have < size for have, size in zip(views[-1].shape[-3:-1], sizes, strict=True)),
         )
     if isinstance(kernel, Reduction):
         yield "reduced down" if kernel._plan(target.lanes, views)[2] is None else "reduced along", True

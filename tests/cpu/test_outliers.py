@@ -25,6 +25,16 @@ WINOGRAD = [
     ((1, 5, 22, 16), (16, 1, 3, 16), (1, 4), "plain"),
     ((1, 11, 3, 17), (16, 3, 1, 17), (2, 1), "pruned"),
 ]
+# The same for other filters, with their dilation in place of the style.
+LONG = [
+    ((1, 4, 67, 19), (17, 1, 11, 19), (1, 5), (1, 3)),
+    pytest.param((1, 4, 41, 16), (24, 1, 7, 16), (1, 4), (1, 1), marks=pytest.mark.slow),
+    pytest.param((2, 43, 3, 8), (9, 5, 1, 8), (6, 1), (2, 1), marks=pytest.mark.slow),
+    pytest.param((1, 11, 13, 8), (8, 5, 5, 8), (1, 4), (1, 1), marks=pytest.mark.slow),
+    pytest.param((1, 9, 22, 8), (8, 2, 13, 8), (1, 4), (1, 1), marks=pytest.mark.slow),
+    pytest.param((1, 13, 19, 8), (8, 3, 3, 8), (4, 2), (2, 4), marks=pytest.mark.slow),
+    pytest.param((1, 7, 8, 8), (8, 2, 2, 8), (3, 3), (1, 1), marks=pytest.mark.slow),
+]
 
 
 def filters(shape, style="plain"):
@@ -37,8 +47,9 @@ def filters(shape, style="plain"):
     return np.round(weights * 64) / 64 if style == "halves" else weights
 
 
-def tiled(graph, tile, target, threads=1):
-    with mock.patch.object(graphs, "best_tile", lambda *arguments, **others: tile):
+def tiled(graph, tile, target, threads=1, dilation=(1, 1)):
+    interleaved = tuple(size * step for size, step in zip(tile, dilation, strict=True))
+    with mock.patch.object(graphs, "best_tile", lambda *arguments, **others: interleaved):
         trial = Trial(graph, target, threads=threads)
     assert {f"float winograd {size}" for size in tile} <= trial.device.paths
     return trial
@@ -84,6 +95,30 @@ def test_winograd(shape, window, tile, style, target):
     trial = tiled(graph, tile, target)
     for x in hard_images(shape):
         assert_unspoiled(trial.run(x)[0], graph, x)
+
+
+@pytest.mark.parametrize("target", [each for each in TARGETS if each.values[0] in (NATIVE[0], RUNNABLE[-1])])
+@pytest.mark.parametrize(("shape", "window", "tile", "dilation"), LONG, ids=str)
+def test_winograd_on_long_and_dilated_filters(shape, window, tile, dilation, target):
+    graph = convolution(shape, filters(window), dilation=dilation)
+    trial = tiled(graph, tile, target, dilation=dilation)
+    for x in hard_images(shape):
+        assert_unspoiled(trial.run(x)[0], graph, x)
+
+
+@pytest.mark.parametrize(("window", "tile"), [((16, 1, 7, 16), (1, 4)), ((16, 3, 3, 16), (4, 4))], ids=str)
+def test_the_edge_of_a_large_image_takes_the_direct_sum(window, tile):
+    shape = (1, 1, 2103, 16) if window[1] == 1 else (1, 66, 35, 16)
+    graph = convolution(shape, filters(window))
+    trial, x = (
+        tiled(graph, tile, NATIVE[0], threads=2),
+        np.random.default_rng(0).standard_normal(shape, np.float32),
+    )
+    assert ("winograd edge" in trial.device.paths) == (
+        window[1] > 1
+    )  # Its columns still end in a short tile.
+    x[0, -1, -4, 1], x[0, 0, 9, 2] = 1e9, np.inf
+    assert_unspoiled(trial.run(x)[0], graph, x)
 
 
 def test_an_outlier_in_every_place_of_a_tile():

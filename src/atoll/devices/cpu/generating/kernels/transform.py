@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,27 @@ from atoll.devices.fusion.views import View
 
 # A matrix as a product of sparse ones, first to last, which is how it shares its sums.
 Stages = tuple[tuple[tuple[float, ...], ...], ...]
+
+
+class Side(NamedTuple):
+    """One axis of a tile. A long filter is cut into pieces, whose products add up like those of channels."""
+
+    outputs: int
+    taps: int  # Of one piece.
+    window: int  # The taps of the whole filter. The last piece moves back to end with it.
+
+    @property
+    def points(self) -> int:
+        return self.outputs + self.taps - 1
+
+    @property
+    def pieces(self) -> int:
+        return ceiling(self.window, self.taps)
+
+    @property
+    def span(self) -> int:
+        """The inputs of the whole tile."""
+        return self.outputs + self.window - 1
 
 
 def operations(stages: Stages) -> int:
@@ -59,11 +80,13 @@ class Transform(Kernel):
     down: Stages
     across: Stages
     last: Recipe
+    sides: tuple[Side, Side]
     stops_early = True
 
     def cycles(self, target: type[Vectors], views: Sequence[View]) -> float:
         *tiles, rows, columns, channels = views[-1].shape
-        (height, width), lanes = views[0].shape[-3:-1], target.lanes * (2 if views[0].zero is not None else 1)
+        height, width = (side.points for side in self.sides)
+        lanes = target.lanes * (2 if views[0].zero is not None else 1)
         each = width * (operations(self.down) + height) + rows * (operations(self.across) + width)
         each += rows * columns * (instructions(self.last) + 1)
         return math.prod(tiles) * ceiling(channels, lanes) * each / PER_CYCLE
@@ -95,7 +118,7 @@ class Transform(Kernel):
     ) -> None:
         """`count` channels of one tile. `amend` may change each row before the last step."""
         source, *here = (self.channel(operand, start) for operand in operands)
-        (height, width), (rows, columns) = source.shape[-3:-1], here[-1].shape[-3:-1]
+        (height, width), (rows, columns) = (side.points for side in self.sides), here[-1].shape[-3:-1]
         quantized, down = source.zero is not None, []
         for x in range(width):
             values: Any = self.patch(v, [(y, x) for y in range(height)], count, lanes).load(source)
@@ -105,3 +128,25 @@ class Transform(Kernel):
             values = amend(y, applied(v, self.across, [column[y] for column in down])[:columns])
             values = [levels.Stored(value, 0) for value in values] if quantized else values
             self.patch(v, [(y, x) for x in range(columns)], count, lanes).finish(self.last, here, values)
+
+
+@dataclass(frozen=True)
+class Evaluating(Transform):
+    """The first transform. Each piece of the filter has a run of the output's channels."""
+
+    def pieces(self, v: Vectors, source: Operand, out: Operand) -> Iterator[tuple[Operand, Operand]]:
+        """In a loop, the inputs and the outputs of one piece."""
+        (down, across), channels = self.sides, source.shape[-1]
+        with v.loops((down.pieces, across.pieces)) as loop:
+            y, x = loop.index
+            part = self.channel(out, (y * across.pieces + x) * channels)
+            starts = (
+                v.within(y * down.taps, down.window, down.taps),
+                v.within(x * across.taps, across.window, across.taps),
+            )
+            inputs = source.at([*[0] * self.free, *starts])
+            yield inputs, part._replace(shape=(*out.shape[:-1], channels))
+
+    def tile(self, v: Vectors, operands: Sequence[Operand]) -> None:
+        for piece in self.pieces(v, operands[0], operands[-1]):
+            super().tile(v, piece)

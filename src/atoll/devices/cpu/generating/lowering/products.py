@@ -14,8 +14,8 @@ from atoll.graph import Node
 @lowers("CONV_2D", "CONV_3D")
 def convolution(low: CpuLowering, node: Node) -> None:
     layer = CpuLayer(low, node)
-    if tile := WindowNode.of(node).tile:
-        return layer.finish(layer.biased(Winograd(layer, low.view(layer.x), tile).term()))
+    if WindowNode.of(node).tile:
+        return layer.finish(layer.biased(Winograd(layer, low.view(layer.x)).term()))
     products.convolution(layer)
 
 

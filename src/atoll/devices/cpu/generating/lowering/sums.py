@@ -176,12 +176,12 @@ class Sums(Producer):
             Folded(self.low, self.inputs, shape, range(kept, len(shape)), "sum", F32), shape[:kept]
         )
 
-    def tables(self, out: View) -> dict[Blocks, View]:
+    def tables(self, *out: View) -> dict[Blocks, View]:
         """Constant float weights as [group, block, depth, channel], where they lie once `out` is stored.
 
         If the tile does not read them all in that form and in one type, they are a copy.
         """
-        found = {blocks: self.operands(blocks) for blocks in self.plan(out).parts}
+        found = {blocks: self.operands(blocks) for blocks in self.plan(*out).parts}
         views = {blocks: operands[1] for blocks, (_, operands) in found.items()}
         if len({view.dtype for view in views.values()}) == 1 and not any(
             each.sparse for each, _ in found.values()
@@ -189,9 +189,9 @@ class Sums(Producer):
             return views
         assert isinstance(self.weights, Weights)
         values, margin = self.weights.values, (0, -self.channels % self.low.target.lanes)
+        flat = values.reshape(*values.shape[:2], -1).swapaxes(1, 2)
         table = self.low.once(
-            ("tables", id(values)),
-            lambda: View.constant(np.pad(values.swapaxes(1, 2), [(0, 0), (0, 0), margin])),
+            ("tables", id(values)), lambda: View.constant(np.pad(flat, [(0, 0), (0, 0), margin]))
         )
         return {Blocks(0, 1, self.channels): table}
 

@@ -1,4 +1,4 @@
-"""Winograd's convolution: a filter of three taps a side with as little as a quarter of the multiplications.
+"""Winograd's convolution: a filter of several taps a side with as little as a quarter of the multiplications.
 
 Tiles of the input and the filter are evaluated as polynomials at a few points, multiplied there by the
 common dot product, and interpolated back. For integers every step is exact: the fractions are scaled away,
@@ -8,25 +8,26 @@ transforms of `kernels.outliers` keep a tile's rounding errors from swamping its
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from atoll.devices.cpu.generating.kernels.outliers import Mending, Surveying, verdict_words
 from atoll.devices.cpu.generating.kernels.tile import best_rows
-from atoll.devices.cpu.generating.kernels.transform import Stages, Transform, operations
+from atoll.devices.cpu.generating.kernels.transform import Evaluating, Side, Transform, operations
+from atoll.devices.cpu.generating.lowering.schemes import MOST_OUTPUTS, scheme, side_of
 from atoll.devices.cpu.generating.lowering.sums import Blocks, Sums, best_blocks
 from atoll.devices.cpu.generating.targets import Multiplier, Vectors
 from atoll.devices.fusion import steps
-from atoll.devices.fusion.expressions import Producer, Recipe, Term, flatten
+from atoll.devices.fusion.expressions import Producer, Term, flatten, substituted
 from atoll.devices.fusion.kernel import ceiling
-from atoll.devices.fusion.language import F32, I16
+from atoll.devices.fusion.language import F32, F64, I16
 from atoll.devices.fusion.lowering.layers import Layer, Weights, largest_sum
 from atoll.devices.fusion.lowering.terms import apply
+from atoll.devices.fusion.lowering.windows import WindowNode, windows
 from atoll.devices.fusion.views import View, reshaped
 from atoll.graph import Node
 from atoll.operators.geometry import Axis
@@ -37,69 +38,12 @@ _MOST_WEIGHT_BYTES = {16: 20 << 20, 24: 8 << 20, 36: 4 << 20}
 _WEIGHT_BYTES_A_CYCLE = 6
 _TRANSFORMS_A_CYCLE = 1.6  # Vector instructions.
 _USUAL_LENGTH = 240
+_CACHED_BYTES = 128 << 10  # Of an image whose tiles fit in the second cache.
+_MANY_TILES = 16
 _FEWEST_CHANNELS = 8
+_MOST_TAPS = 128  # The guard against outliers writes them all out.
 _LARGEST_WEIGHT = 2.0**30  # Past this a transformed product might overflow.
 _LEAST_GAIN = 2.0**-20  # Even a dead channel must not overflow in the transform.
-
-
-class Scheme(NamedTuple):
-    inputs: Stages
-    filters: np.ndarray
-    outputs: Stages
-    scale: int  # What the results come out multiplied by.
-    recovery: Stages = ()  # From a transformed float filter back to its taps.
-
-
-@functools.cache
-def scheme(size: int, integer: bool) -> Scheme:
-    """For `size` outputs along one axis, at zero, at pairs of opposite points and at infinity.
-
-    Filtering is the transpose of multiplying two polynomials. Those of `size` and of 3 coefficients have a
-    product of `size + 2`, which is settled by its values at as many points. So with `V` for Vandermonde's
-    matrices at those points,
-
-        outputs = V[size].T @ ((V[3] @ filter) * (inverse(V[size + 2]).T @ inputs))
-
-    takes `size + 2` multiplications for `3 * size`. The inverse's divisors move to the filter, which is
-    constant. Opposite points share their even and odd parts, so each side is written as two sparser stages.
-    """
-    if size == 1:  # An axis of one tap.
-        return Scheme((), np.ones((1, 1)), (), 1)
-    points: list[float]
-    inputs: list[Any]
-    if size == 2:
-        points, inputs = [0, 1, -1], [[[-1, 0, 1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, -1, 0, 1]]]
-    else:
-        a, b = (1, 2) if integer else (math.sqrt(0.5), math.sqrt(2))  # The second pair rounds less.
-        points, ends = [0, a, -a, b, -b], [a * a * b * b, 0, -a * a - b * b, 0, 1]
-        halves = [
-            [*[0] * start, -other * other, 0, 1, *[0] * (3 - start)] for other in (b, a) for start in (2, 1)
-        ]
-        joined = np.eye(6, dtype=type(a))
-        joined[1:5, 1:5] = [[1, a, 0, 0], [1, -a, 0, 0], [0, 0, 1, b], [0, 0, 1, -b]]
-        inputs = [[[*ends, 0], *halves, [0, *ends]], joined]
-    divisors = np.array([*(math.prod(p - q for q in points if q != p) for p in points), 1])
-    filters = np.vstack([np.vander(points, 3, increasing=True), [0, 0, 1]])
-    # Outputs of even order take the sum of each opposite pair, and those of odd order the difference.
-    paired = np.eye(size + 2, dtype=int)
-    powers = np.vstack([np.vander(points, size, increasing=True), np.eye(size, dtype=int)[-1]]).T
-    for place in range(1, size + 1, 2):
-        paired[place : place + 2, place : place + 2] = [[1, 1], [1, -1]]
-        powers[1::2, place + 1], powers[1::2, place], powers[::2, place + 1] = powers[1::2, place], 0, 0
-    # Integer weights take each divisor's sign and as much of its size as int16 holds.
-    scale = math.lcm(*divisors.tolist()) if integer else 1
-    if integer and size == 4:
-        filters, powers = filters * np.sign(divisors)[:, None], powers * (scale // np.abs(divisors))
-    else:
-        filters = filters * (scale / divisors)[:, None]
-    # The outer taps are the filter at zero and at infinity, and the middle one is the odd part of a pair.
-    differences = np.array([[1, 0, 0, 0], [0, 1, -1, 0], [0, 0, 0, 1]])
-    recovery = [differences, np.diag(1 / np.diag(differences @ filters[[0, 1, 2, -1]]))]
-    stages = [
-        tuple(tuple(map(tuple, np.asarray(stage).round(12).tolist())) for stage in each)
-        for each in (inputs, [paired, powers], recovery)
-    ]
-    return Scheme(stages[0], filters, stages[1], scale, stages[2])
 
 
 def _cycles(
@@ -120,18 +64,31 @@ def _cycles(
     return max(computing, reading) + 0.3 * min(computing, reading)
 
 
+def _transforms(sides: Sequence[Side], integer: bool, entering: int, leaving: int) -> float:
+    """Cycles for a tile with so many vectors of channels on the way in and on the way out."""
+    (height, width), (down, across) = (side.points for side in sides), (scheme(s, integer) for s in sides)
+    # A side's transform runs along each line of the other. A point is also loaded, stored and converted.
+    first = width * operations(down.inputs) + height * operations(across.inputs) + 3 * height * width
+    second = width * operations(down.outputs) + sides[0].outputs * operations(across.outputs)
+    pieces = sides[0].pieces * sides[1].pieces
+    return (first * pieces * entering + (second + 3 * height * width) * leaving) / _TRANSFORMS_A_CYCLE
+
+
 def best_tile(
     node: Node, axes: Sequence[Axis], target: type[Vectors], any_shape: bool = False
 ) -> tuple[int, ...]:
-    """How many outputs a tile should have along each axis, or nothing for a direct convolution."""
+    """How many outputs a tile should have along each axis, or nothing for a direct convolution.
+
+    With a dilation, so many tiles are interleaved, and it counts the outputs of them all.
+    """
     x, w, integer = node.input(0), node.input(1), node.input(0).quantized
-    windows = {(axis.taps, axis.stride, axis.dilation) for axis in axes}
-    if windows not in ({(3, 1, 1)}, {(3, 1, 1), (1, 1, 1)}) or w.data is None:
+    taps = math.prod(axis.taps for axis in axes)
+    if any(axis.stride > 1 for axis in axes) or not 1 < taps <= _MOST_TAPS or w.data is None:
         return ()
     channels, _, _, depth = w.shape
     if (
         depth != x.shape[3]
-        or min(depth, channels) < _FEWEST_CHANNELS
+        or min(depth, channels) < _FEWEST_CHANNELS * (1 if max(axis.taps for axis in axes) == 3 else 2)
         or w.quantized != integer
         or x.dtype == I16
     ):
@@ -139,137 +96,198 @@ def best_tile(
     product, direct = (target.shorts, target.bytes or target.shorts) if integer else (target.floats,) * 2
     batch = x.shape[0]
     if any_shape and any(axis.taps == 1 for axis in axes):  # A sequence's length must not change its weights.
-        batch, axes = 1, [axis._replace(outputs=_USUAL_LENGTH if axis.taps == 3 else 1) for axis in axes]
+        batch, axes = 1, [axis._replace(outputs=_USUAL_LENGTH if axis.taps > 1 else 1) for axis in axes]
     pixels = batch * math.prod(axis.outputs for axis in axes)
     directly = _cycles(target, direct, pixels, w.size // channels, channels, 1)
     # Where it is wider than the direct product's bytes, it also strains the caches.
     worthwhile = _WORTHWHILE if direct == product else _WORTHWHILE**2
-    choices: list[tuple[float, tuple[int, ...]]] = [(worthwhile * directly, ())]
-    for tile in itertools.product(*((2, 4) if axis.taps == 3 else (1,) for axis in axes)):
-        tiles = batch * math.prod(ceiling(axis.outputs, size) for axis, size in zip(axes, tile, strict=True))
-        down, across = (scheme(size, integer) for size in tile)
-        height, width = len(down.filters), len(across.filters)
-        # A side's transform runs along each line of the other. A point is also loaded, stored and converted.
-        entering = width * operations(down.inputs) + height * operations(across.inputs) + 3 * height * width
-        leaving = width * operations(down.outputs) + tile[0] * operations(across.outputs) + 3 * height * width
-        entering *= ceiling(depth * product.inputs.itemsize, 4 * target.lanes)
-        leaving *= ceiling(channels, target.lanes)
-        transforms = tiles * (entering + leaving) / _TRANSFORMS_A_CYCLE
-        most = next(nbytes for points, nbytes in _MOST_WEIGHT_BYTES.items() if height * width <= points)
-        if height * width * depth * channels * product.weights.itemsize <= most:
-            choices.append(
-                (_cycles(target, product, tiles, depth, channels, height * width) + transforms, tile)
-            )
+    choices: list[tuple[float, tuple[int, ...], int]] = [(worthwhile * directly, (), 1)]
+    vectors = ceiling(depth * product.inputs.itemsize, 4 * target.lanes), ceiling(channels, target.lanes)
+    sizes = range(1 + all(axis.taps == 3 for axis in axes), MOST_OUTPUTS + 1)
+    ways = [[side for size in sizes if (side := side_of(axis.taps, size, integer))] for axis in axes]
+    for sides in itertools.product(*ways):
+        points, pieces = sides[0].points * sides[1].points, sides[0].pieces * sides[1].pieces
+        most = next((nbytes for size, nbytes in _MOST_WEIGHT_BYTES.items() if 1 < points <= size), 0)
+        if points * pieces * depth * channels * product.weights.itemsize <= most:
+            tile = tuple(side.outputs * axis.dilation for side, axis in zip(sides, axes, strict=True))
+            counts = [ceiling(axis.outputs, n) * axis.dilation for axis, n in zip(axes, tile, strict=True)]
+            tiles = batch * math.prod(counts)
+            cycles = _cycles(target, product, tiles, pieces * depth, channels, points)
+            scale = math.prod(scheme(side, integer).scale for side in sides)
+            choices.append((cycles + tiles * _transforms(sides, integer, *vectors), tile, scale))
     if not integer and min(choices)[1] and not np.maximum(w.data.max(), -w.data.min()) < _LARGEST_WEIGHT:
         return ()
-    for _, tile in sorted(choices):
-        scale = math.prod(scheme(size, integer).scale for size in tile)
+    for _, tile, scale in sorted(choices):
         # The scale's powers of two cannot be undone, so the sums need that many bits to spare.
         if scale == 1 or largest_sum(x, w, 0).max() * (scale & -scale) < 2**31:
             return tile
     return ()
 
 
+class _Stretch(NamedTuple):
+    """Along one axis, some tiles and some of a dilation's phases, which all have so many outputs."""
+
+    tile: int
+    tiles: int
+    phase: int
+    phases: int
+    outputs: int
+
+
+def _stretches(axis: Axis, side: Side) -> list[_Stretch]:
+    """The whole tiles, and the short ones at the edge."""
+    whole, rest = divmod(axis.outputs, side.outputs * axis.dilation)
+    outputs, longer = divmod(rest, axis.dilation)
+    stretches = (
+        _Stretch(0, whole, 0, axis.dilation, side.outputs),
+        _Stretch(whole, 1, 0, longer, outputs + 1),
+        _Stretch(whole, 1, longer, axis.dilation - longer, outputs),
+    )
+    return [each for each in stretches if each.tiles and each.phases and each.outputs]
+
+
 class Winograd(Producer):
-    """The sums of a convolution, without their bias, from an image padded out to whole tiles."""
+    """The sums of a convolution, without their bias, from an image padded out to whole tiles.
 
-    def __init__(self, layer: Layer, image: View, tile: tuple[int, ...]) -> None:
-        self.low = low = layer.low
-        self.tile, self.shape, integer = tile, layer.shape, layer.x.quantized
-        self.schemes = down, across = scheme(tile[0], integer), scheme(tile[1], integer)
-        product, points = (
-            low.target.shorts if integer else low.target.floats,
-            (len(down.filters), len(across.filters)),
+    Tiles are counted by the batch, and along each axis by their place and then by the dilation's phase.
+    Nothing is launched before the last step is known, so that the three kernels can form a band.
+    """
+
+    def __init__(self, layer: Layer, image: View) -> None:
+        node, self.integer = WindowNode.of(layer.node), layer.x.quantized
+        self.low, self.layer, self.image, self.shape = layer.low, layer, image, layer.shape
+        down, across = (
+            side_of(axis.taps, size // axis.dilation, self.integer)
+            for axis, size in zip(node.axes, node.tile, strict=True)
         )
-        batch, (_, row), (_, column), depth = image.axes
-        counts = batch[0], ceiling(self.shape[1], tile[0]), ceiling(self.shape[2], tile[1])
-        between = [batch, (counts[1], tile[0] * row), (counts[2], tile[1] * column)]
-        tiles = image.with_axes([*between, (points[0], row), (points[1], column), depth])
-        spare = 0 if integer else verdict_words(*points)
-        evaluated = _tiles((*counts, *points), depth[0], product.inputs, 0 if integer else None, spare)
-        entering = 3, down.inputs, across.inputs, flatten(self)[0]
-        if integer:
-            low.launch(Transform(*entering), [tiles, evaluated])
-        else:
-            # A kernel has one buffer to write, so each verdict lies after its tile.
-            verdicts = _starts(evaluated, spare, points[0] * evaluated.strides[3])
-            gains = low.constant(low.once((layer.w, "gains"), lambda: _gains(layer)), shape=tiles.shape)
-            low.launch(Surveying(*entering), [tiles, gains, verdicts, evaluated])
-
-        def filters() -> Weights:
-            values = layer.weights().array().astype(F32) - (layer.w.zero_point if integer else 0)
-            matrix = np.kron(down.filters, across.filters).astype(F32)
-            values = matrix @ values.transpose(1, 2, 0, 3).reshape(matrix.shape[1], -1)
-            values = values.astype(product.weights, copy=False).reshape(len(matrix), -1, depth[0])
-            return Weights(values, np.zeros(values.shape[:2], product.sums), layer.w.name)
-
-        inputs = evaluated.spliced(4).spliced(3, (math.prod(points), evaluated.strides[4]))
-        sums = Sums(low, product, inputs, 3, low.once((layer.w, tile), filters))
-        self.products = low.store(sums, _tiles((*counts, *points), self.shape[3], product.sums, None))
-        # Operands of the second transform, between the products and its last step.
-        self.more: list[View] = []
-        self.kernel: Callable[[Recipe], Transform] = functools.partial(
-            Transform, 3, down.outputs, across.outputs
-        )
-        if not integer:
-            tables = sums.tables(reshaped(self.products, sums.shape))
-            low_byte, high_byte = tiles.with_axes(tiles.axes[3:])._replace(offset=0).extent()
-            self.more = [verdicts, _starts(tiles, (high_byte - low_byte) // F32.itemsize)]
-            self.more += [view.with_axes([(count, 0) for count in counts]) for view in tables.values()]
-            self.kernel = lambda last: Mending(
-                3,
-                down.outputs,
-                across.outputs,
-                last,
-                (down.recovery, across.recovery),
-                depth[0],
-                tiles.strides[3:],
-                tuple(tables),
-            )
+        assert down
+        assert across
+        self.sides, self.points = (down, across), (down.points, across.points)
+        self.schemes = scheme(down, self.integer), scheme(across, self.integer)
+        self.product = self.low.target.shorts if self.integer else self.low.target.floats
+        # A short last tile would keep the kernels out of a band, and so a large image out of the cache.
+        self.long, self.axes = 0 if self.shape[1] > node.tile[0] else 1, list(node.axes)
+        length, size = self.shape[1 + self.long], node.tile[self.long]
+        large = image.size * F32.itemsize > max(_CACHED_BYTES, layer.w.size * F32.itemsize)
+        self.rest = length % size if large and not self.integer and length >= _MANY_TILES * size else 0
+        self.axes[self.long] = self.axes[self.long]._replace(outputs=length - self.rest)
+        whole = [
+            _Stretch(0, ceiling(axis.outputs, size), 0, axis.dilation, side.span)
+            for axis, size, side in zip(self.axes, node.tile, self.sides, strict=True)
+        ]
+        self.tiles = self._tiled(image, whole)
+        self.counts, self.free = self.tiles.shape[:-3], len(self.tiles.shape) - 3
 
     def term(self) -> Term:
         scale = math.prod(each.scale for each in self.schemes)
         return self if scale == 1 else apply(steps.divide_exactly, self, divisor=scale)
 
     def emit(self, expression: Term, out: View) -> None:
-        last, views = flatten(self.low.fitted(expression, self.shape))
-        kernel, (height, width) = self.kernel(last), self.tile
+        low, free, (down, across), tiles = self.low, self.free, self.schemes, self.tiles
+        last, views = flatten(fitted := low.fitted(expression, self.shape))
+        evaluated, verdicts = self._evaluated()
+        inputs = evaluated.spliced(free + 1).spliced(
+            free, (math.prod(self.points), evaluated.strides[free + 1])
+        )
+        sums = Sums(low, self.product, inputs, free, low.once((self.layer.w, self.sides), self._filters))
+        products = low.store(
+            sums, _tiles((*self.counts, *self.points), self.shape[3], self.product.sums, None)
+        )
+        leaving = free, down.outputs, across.outputs, last, self.sides
+        kernel, sources = Transform(*leaving), [products]
+        if verdicts:
+            recovers = all(side.window in (1, 3) and side.pieces == 1 for side in self.sides)
+            recovery = (down.recovery, across.recovery) if recovers else None
+            tables = sums.tables(reshaped(products, sums.shape)) if recovers else self._direct().tables()
+            low_byte, high_byte = tiles.with_axes(tiles.axes[free:])._replace(offset=0).extent()
+            sources += [verdicts, _starts(tiles, (high_byte - low_byte) // F32.itemsize)]
+            sources += [view.with_axes([(count, 0) for count in self.counts]) for view in tables.values()]
+            kernel = Mending(*leaving, recovery, tiles.shape[-1], tiles.strides[free:], tuple(tables))
 
         def write(out: View) -> None:
-            for rows, columns in itertools.product(
-                _parts(self.shape[1], height), _parts(self.shape[2], width)
-            ):
-                sources = [
-                    view.slice(1, rows.start // height, rows.number).slice(
-                        2, columns.start // width, columns.number
-                    )
-                    for view in (self.products, *self.more)
-                ]
-                tiled = [view.blocks(2, *columns).blocks(1, *rows) for view in (*views, out)]
-                self.low.launch(kernel, [*sources, *(view.transpose([0, 1, 3, 2]) for view in tiled)])
+            for stretches in itertools.product(*map(_stretches, self.axes, self.sides)):
+                chosen = [self._chosen(view, stretches) for view in sources]
+                low.launch(kernel, [*chosen, *(self._tiled(view, stretches) for view in (*views, out))])
+            if self.rest:
+                edge = substituted(fitted, lambda leaf: self._last(leaf) if isinstance(leaf, View) else leaf)
+                self._direct().emit(edge, self._last(out))
 
-        self.low.writable(out, self.shape, write)
+        low.writable(out, self.shape, write)
 
+    def _evaluated(self) -> tuple[View, View | None]:
+        """The first transform's results, and for floats its verdicts."""
+        low, tiles, shape, (down, across) = self.low, self.tiles, (*self.counts, *self.points), self.sides
+        channels = down.pieces * across.pieces * tiles.shape[-1]
+        entering = self.free, self.schemes[0].inputs, self.schemes[1].inputs, flatten(self)[0], self.sides
+        if self.integer:
+            low.launch(Evaluating(*entering), [tiles, evaluated := _tiles(shape, channels, I16, 0)])
+            return evaluated, None
+        # A kernel has one buffer to write, so each verdict lies after its tile.
+        evaluated = _tiles(shape, channels, F32, None, spare := verdict_words(down, across))
+        verdicts = _starts(evaluated, spare, down.points * evaluated.strides[self.free])
+        gains = low.constant(low.once((self.layer.w, "gains"), lambda: _gains(self.layer)), shape=tiles.shape)
+        low.launch(Surveying(*entering), [tiles, gains, verdicts, evaluated])
+        return evaluated, verdicts
 
-def _parts(length: int, size: int) -> list[Blocks]:
-    """The whole tiles along an axis, and the short one at its edge."""
-    whole, rest = divmod(length, size)
-    return [
-        part for part in (Blocks(0, whole, size), Blocks(whole * size, 1, rest)) if part.number and part.width
-    ]
+    def _filters(self) -> Weights:
+        """[point, channel, piece and depth]. For many taps, float32 would round away too much."""
+        w, matrix = self.layer.w, np.kron(self.schemes[0].filters, self.schemes[1].filters)
+        points, pieces, taps = matrix.shape
+        dtype = F64 if max(side.taps for side in self.sides) > 3 else F32
+        values = self.layer.weights().array().astype(dtype) - (w.zero_point if self.integer else 0)
+        values = matrix.astype(dtype).reshape(-1, taps) @ values.transpose(1, 2, 0, 3).reshape(taps, -1)
+        values = values.astype(self.product.weights, copy=False).reshape(points, pieces, w.shape[0], -1)
+        values = values.swapaxes(1, 2).reshape(points, w.shape[0], -1)
+        return Weights(values, np.zeros(values.shape[:2], self.product.sums), w.name)
+
+    def _last(self, view: View) -> View:
+        """The outputs that no tile has, or if there are none, the very last."""
+        count = max(self.rest, 1)
+        return view.slice(1 + self.long, self.shape[1 + self.long] - count, count)
+
+    def _direct(self) -> Sums:
+        """Their sums. Unless those are launched, only an outlier brings these weights into memory."""
+        low, w = self.low, self.layer.w
+        inputs = self._last(windows(self.image, WindowNode.of(self.layer.node).axes)).transpose(
+            [0, 1, 2, 4, 5, 3]
+        )
+        values = self.layer.weights().array()[None]
+        weights = low.once((w, "direct"), lambda: Weights(values, np.zeros(values.shape[:2], F32), w.name))
+        return Sums(low, low.target.floats, inputs.inserted(3, 1), 3, weights)
+
+    def _tiled(self, image: View, stretches: Sequence[_Stretch]) -> View:
+        """[*tiles, row, column, channel]"""
+        between, within, start = [image.axes[0]], [], 0
+        for axis, side, part, stride in zip(
+            self.axes, self.sides, stretches, image.strides[1:3], strict=True
+        ):
+            step = side.outputs * axis.dilation * stride
+            between += [(part.tiles, step), *[(part.phases, stride)] * (axis.dilation > 1)]
+            within.append((part.outputs, axis.dilation * stride))
+            start += part.tile * step + part.phase * stride
+        return image.with_axes([*between, *within, image.axes[3]], start)
+
+    def _chosen(self, view: View, stretches: Sequence[_Stretch]) -> View:
+        """Some of the tiles, from a view that has them all."""
+        runs = []
+        for axis, part in zip(self.axes, stretches, strict=True):
+            runs += [(part.tile, part.tiles), *[(part.phase, part.phases)] * (axis.dilation > 1)]
+        for place, run in enumerate(runs, 1):
+            view = view.slice(place, *run)
+        return view
 
 
 def _tiles(shape: Sequence[int], channels: int, dtype: np.dtype, zero: int | None, spare: int = 0) -> View:
     """A gap keeps a tile's many rows out of each other's cache sets. `spare` elements follow each tile."""
-    gap = 64 // dtype.itemsize if channels * dtype.itemsize % 256 == 0 else 0
-    size = shape[3] * shape[4] * (channels + gap)
-    whole = View.new((*shape[:3], size + spare), dtype, zero).slice(3, 0, size)
-    return reshaped(whole, (*shape, channels + gap)).slice(5, 0, channels)
+    gap, free = 64 // dtype.itemsize if channels * dtype.itemsize % 256 == 0 else 0, len(shape) - 2
+    size = shape[-2] * shape[-1] * (channels + gap)
+    whole = View.new((*shape[:free], size + spare), dtype, zero).slice(free, 0, size)
+    return reshaped(whole, (*shape, channels + gap)).slice(len(shape), 0, channels)
 
 
 def _starts(tiles: View, reach: int, shift: int = 0) -> View:
     """One element for each tile, from which a kernel finds its own way. The scheduler counts only that."""
-    return tiles.with_axes(tiles.axes[:3], shift)._replace(reach=reach)
+    return tiles.with_axes(tiles.axes[:-3], shift)._replace(reach=reach)
 
 
 def _gains(layer: Layer) -> np.ndarray:
