@@ -151,6 +151,21 @@ def full_sums(s):
     return s.b.conv2d(x, s.b.constant(values, "int8", scale=1.0), scale=30.0 * size, zero_point=0)
 
 
+@family(6, more=lambda target: ["lifted", "from_bits"] if target.slow_conversions else [])
+def large_biases(s):
+    """Sums at the edge of what floats hold, ties beside odd and even zero points, and results past int16."""
+    x = s.b.input("x", (1, 5, 9, 20), "int8", scale=1.0, zero_point=s.pick(-128, 3))
+    bias = s.turn(300, 2**22, 2**30) - s.random.integers(0, 200, 20)
+    bias *= s.random.choice([-1, 1], 20)
+    scales = np.where(np.arange(20) % 2, 2.0 ** -np.ceil(np.log2(np.abs(bias)) - 5), s.turn(0.5, 2.0**-24))
+    method, shape, axis = s.turn(
+        *[("conv2d", (20, 1, 1, 20), 0)] * 3, *[("depthwise_conv2d", (1, 3, 3, 20), 3)] * 3
+    )
+    weights = s.b.constant(s.random.integers(-1, 2, shape), "int8", scale=scales, axis=axis)
+    bias = s.b.constant(bias, "int32", scale=scales, axis=0)
+    return getattr(s.b, method)(x, weights, bias, scale=1.0, zero_point=s.turn(-7, 4, -128, 127))
+
+
 @family(2)
 def grouped(s):
     """Straight on the caller's array, whose last group ends before a whole step of the product does."""

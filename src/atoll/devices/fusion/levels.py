@@ -13,7 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from atoll.devices.fusion.language import F32, I16, I32, Value
-from atoll.devices.fusion.vectors import Vectors
+from atoll.devices.fusion.language.mathematics import ROUNDER
+from atoll.devices.fusion.vectors import ROUNDER_BITS, Vectors
+
+SHORT = 32_000  # With any zero point of eight bits, this is still an int16.
 
 
 class Stored(NamedTuple):
@@ -28,6 +31,7 @@ class Unrounded(NamedTuple):
     low: int
     high: int
     tame: bool  # Known to be a number below 2^31 in size, where converting it is safe.
+    short: bool = False  # Known to be below `SHORT` in size.
 
 
 Level = Stored | Unrounded
@@ -36,7 +40,7 @@ Level = Stored | Unrounded
 def centred(v: Vectors, level: Level) -> Value:
     """As int32."""
     if isinstance(level, Stored):
-        return level.value.to(I32) - level.zero
+        return v.offset_integers(level.value, -level.zero)
     if level.tame:  # Comparing integers leaves the multipliers' ports free.
         return v.minimum(v.maximum(v.round(level.value), level.low), level.high)
     return v.round(v.clamp(level.value, level.low, level.high))
@@ -44,6 +48,8 @@ def centred(v: Vectors, level: Level) -> Value:
 
 def real(v: Vectors, level: Level) -> Value:
     """As float32."""
+    if isinstance(level, Stored) and v.slow_conversions and level.value.dtype.itemsize < 4:
+        return v.offset_integers(level.value, ROUNDER_BITS - level.zero).view(F32) - ROUNDER
     if isinstance(level, Stored):
         return centred(v, level).to(F32)
     return v.rint_small(v.clamp(level.value, level.low, level.high))
@@ -61,6 +67,11 @@ def stored(v: Vectors, levels: Sequence[Level], dtype: np.dtype, zero: int) -> l
         return [(value.to(common) + change).to(dtype) for value in values]
     if dtype == I32:
         return [centred(v, level) + zero for level in levels]
+    if first.short and abs(zero) < 256:
+        # Adding `ROUNDER` leaves the rounded number in a float's low bits. An odd one would move the ties.
+        odd = zero % 2
+        bits = [(value + (ROUNDER + zero - odd)).view(I32) for value in values]
+        return v.narrow(bits, dtype, odd, first.low + zero, first.high + zero, short=True)
     if first.tame and not (dtype == I16 and zero):
         return v.narrow(
             [v.round(value) for value in values], dtype, zero, first.low + zero, first.high + zero

@@ -9,6 +9,7 @@ import numpy as np
 
 from atoll.devices.fusion import levels
 from atoll.devices.fusion.language import BOOL, F32, F64, I32, I64, U8, Pointer, Value
+from atoll.devices.fusion.language.mathematics import ROUNDER
 from atoll.devices.fusion.levels import Level, Stored, Unrounded
 from atoll.devices.fusion.vectors import Vectors
 from atoll.operators import Elementwise, lookup
@@ -53,8 +54,8 @@ real, centred = costs(2)(levels.real), levels.centred
 
 
 @costs(3)
-def quantize(v: Vectors, x: Value, low: int, high: int, tame: bool) -> Level:
-    return Unrounded(x, low, high, tame)
+def quantize(v: Vectors, x: Value, low: int, high: int, tame: bool, short: bool) -> Level:
+    return Unrounded(x, low, high, tame, short)
 
 
 @costs(10)
@@ -84,6 +85,11 @@ def level(v: Vectors, x: Value, zero: int) -> Level:
 
 def convert(v: Vectors, x: Value, dtype: np.dtype) -> Value:
     return v.cast(x, dtype)
+
+
+def lifted(v: Vectors, x: Value) -> Value:
+    """The float32 of a small integer to which the bits of `ROUNDER` have been added."""
+    return x.view(F32) - ROUNDER
 
 
 def add(v: Vectors, a: Value, b: Value) -> Value:

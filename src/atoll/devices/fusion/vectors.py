@@ -14,6 +14,8 @@ from atoll.devices.fusion.language.doubles import Doubles
 from atoll.devices.fusion.language.mathematics import ROUNDER
 from atoll.devices.fusion.language.values import ir_type
 
+ROUNDER_BITS = int(np.float32(ROUNDER).view(I32))
+
 
 class Multiplier(NamedTuple):
     """One way to multiply and add: each 32-bit lane of the sums gains `group` products at once."""
@@ -47,6 +49,11 @@ class Vectors(Doubles):
     half_floats: ClassVar[bool] = False  # Whether float16 widens in one instruction.
     exact_extremes: ClassVar[bool] = False  # Whether the `maximum` of floats is one instruction.
 
+    slow_conversions: ClassVar[bool] = (
+        False  # Whether going between integers and floats costs more than adding.
+    )
+    shuffles_bytes: ClassVar[bool] = False  # Whether one instruction picks any bytes from two registers.
+
     stored_bytes: ClassVar[np.dtype] = U8  # What 8-bit tensors are kept as: the inputs of its byte products.
     floats: ClassVar[Multiplier] = Multiplier(F32, F32, 1)
     words: ClassVar[Multiplier] = Multiplier(I32, I32, 1, cycles=1.5, latency=1, temporaries=1)
@@ -77,13 +84,21 @@ class Vectors(Doubles):
         """A function that gives any of `count` consecutive groups of inputs, repeated in every lane."""
         unit = pointer.view(I32) if product.group > 1 else pointer
         if product.by_lane:
-            loaded = unit.load(count)
-            return lambda step: loaded.shuffle([step] * self.lanes).view(pointer.dtype)
+            # No load takes three, and LLVM would make the third early, with no register to keep it in.
+            size = 2 if count == 3 else count
+            loaded = functools.cache(lambda start: (unit + start).load(min(size, count - start)))
+            return lambda step: (
+                loaded(step - step % size).shuffle([step % size] * self.lanes).view(pointer.dtype)
+            )
         return lambda step: unit[step].splat(self.lanes).view(pointer.dtype)
 
     def round(self, x: Value) -> Value:
         """To int32, ties to even. Below 2^31 in size, a large number may come out as another large one."""
-        return (self.clamp(x, -(2.0**21), 2.0**21) + ROUNDER).view(I32) - int(np.float32(ROUNDER).view(I32))
+        return (self.clamp(x, -(2.0**21), 2.0**21) + ROUNDER).view(I32) - ROUNDER_BITS
+
+    def offset_integers(self, stored: Value, add: int) -> Value:
+        """Narrower integers as int32, plus a constant."""
+        return stored.to(I32) + add
 
     def rint_small(self, x: Value) -> Value:
         """`rint` of float32 below 2^22 in size."""
@@ -91,12 +106,20 @@ class Vectors(Doubles):
 
     def pack(self, a: Value, b: Value, dtype: np.dtype) -> Value:
         """Saturate two signed vectors into one of half the width, 128 bits of each in turn."""
-        limits, block = np.iinfo(dtype), 16 // a.dtype.itemsize
-        both = a.shuffle(np.arange(2 * a.lanes).reshape(2, -1, block).swapaxes(0, 1).ravel().tolist(), b)
-        return self.minimum(self.maximum(both, limits.min), limits.max).to(dtype)
+        limits = np.iinfo(dtype)
+        return self.minimum(self.maximum(_alternated(a, b), limits.min), limits.max).to(dtype)
 
-    def narrow(self, values: Sequence[Value], dtype: np.dtype, add: int, low: int, high: int) -> list[Value]:
-        """clamp(value + add, low, high) as an 8- or 16-bit type, for up to four vectors of int32."""
+    def narrow(
+        self, values: Sequence[Value], dtype: np.dtype, add: int, low: int, high: int, short: bool = False
+    ) -> list[Value]:
+        """clamp(value + add, low, high) as an 8- or 16-bit type, for up to four vectors of int32.
+
+        If they are `short`, only their low halves count.
+        """
+
+        def halved(a: Value, b: Value) -> Value:
+            return _alternated(a, b).to(I16) if short else self.pack(a, b, I16)
+
         limits, together = np.iinfo(dtype), 4 // dtype.itemsize
         results = []
         for start in range(0, len(values), together):
@@ -104,9 +127,9 @@ class Vectors(Doubles):
             filled = [*some, *[some[-1]] * (together - len(some))]
             if add and dtype == I16:
                 filled = [value + add for value in filled]
-            packed = self.pack(filled[0], filled[1], I16)
+            packed = halved(filled[0], filled[1])
             if together == 4:
-                halves = [packed, self.pack(filled[2], filled[3], I16) if len(some) > 2 else packed]
+                halves = [packed, halved(filled[2], filled[3]) if len(some) > 2 else packed]
                 if add:
                     halves = [self.overloaded("llvm.sadd.sat", *self.alike(half, add)) for half in halves]
                 packed = self.pack(halves[0], halves[1], dtype)
@@ -195,6 +218,12 @@ class Vectors(Doubles):
 
     def relax(self) -> None:
         """Tell the processor that this is a spin."""
+
+
+def _alternated(a: Value, b: Value) -> Value:
+    """128 bits of each in turn."""
+    block = 16 // a.dtype.itemsize
+    return a.shuffle(np.arange(2 * a.lanes).reshape(2, -1, block).swapaxes(0, 1).ravel().tolist(), b)
 
 
 @functools.cache

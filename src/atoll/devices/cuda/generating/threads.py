@@ -83,7 +83,9 @@ class Pascal(Vectors):
     def round(self, x: Value) -> Value:
         return self.join([self.intrinsic("llvm.nvvm.f2i.rn", lane, dtype=I32) for lane in x.parts(1)])
 
-    def narrow(self, values: Sequence[Value], dtype: np.dtype, add: int, low: int, high: int) -> list[Value]:
+    def narrow(
+        self, values: Sequence[Value], dtype: np.dtype, add: int, low: int, high: int, short: bool = False
+    ) -> list[Value]:
         return [self.minimum(self.maximum(value + add, low), high).to(dtype) for value in values]
 
     def multiply_word(self, total: Value, word: Value, weights: Value, inputs: np.dtype) -> Value:

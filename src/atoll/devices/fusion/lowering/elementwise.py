@@ -11,6 +11,7 @@ import numpy as np
 from atoll.devices.fusion import halves, steps
 from atoll.devices.fusion.expressions import Expression, Producer, Term
 from atoll.devices.fusion.language import F16, F32, I32
+from atoll.devices.fusion.levels import SHORT
 from atoll.devices.fusion.lowering import terms
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.folding import Folded
@@ -143,7 +144,7 @@ def _summed(term: Term) -> bool:
 
 def _most_steps(node: Node) -> float:
     """A bound on the result, where one is plain to see. It saves clamping before the conversion."""
-    if node.operator not in ("ADD", "SUB", "MUL", "QUANTIZE") or not all(
+    if node.operator not in ("ADD", "SUB", "MUL", "QUANTIZE", "HARD_SWISH") or not all(
         zero_point(t) is not None for t in node.operands
     ):
         return math.inf
@@ -175,7 +176,8 @@ def elementwise(low: Lowering, node: Node) -> None:
             if zero_point(y) is None:
                 term = apply(steps.wide_quantize, term, dtype=y.dtype, zero=y.zero_point)
             else:
-                term = terms.rounded(term, y, most=_most_steps(node))
+                most = _most_steps(node)
+                term = terms.rounded(term, y, most=most, short=low.target.slow_conversions and most < SHORT)
     low.define(y, term)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from atoll.devices.fusion import steps
 from atoll.devices.fusion.expressions import Term
 from atoll.devices.fusion.language import F32, I8, I16, I32, I64, U8
+from atoll.devices.fusion.levels import SHORT
 from atoll.devices.fusion.lowering import terms
 from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.folding import Folded
@@ -65,11 +66,15 @@ class Layer:
 
     def most(self) -> float:
         """A bound on the size of integer sums, with their bias."""
-        x, w, bias, axis = self.x, self.w, self.bias, self.operator.channel_axis(self.node)
+        return float(self.sizes().max())
+
+    def sizes(self) -> np.ndarray:
+        """That bound for each channel."""
+        (x, w, bias), axis = self.operator.operands(self.node), self.operator.channel_axis(self.node)
         if w.data is None or (bias is not None and bias.data is None):
-            return math.inf
+            return np.array(math.inf)
         sizes = self.low.once((x.dtype, x.zero_point, w, axis), lambda: largest_sum(x, w, axis))
-        return float((sizes if bias is None else sizes + np.abs(np.asarray(bias.data, float).ravel())).max())
+        return sizes if bias is None else sizes + np.abs(np.asarray(bias.data, float).ravel())
 
     def weights(self) -> View:
         view = self.low.view(self.w)
@@ -174,6 +179,16 @@ class Layer:
             return sums
         return apply(steps.add, sums, apply(steps.convert, self._bias(), dtype=self.sums))
 
+    def real(self, sums: Term) -> Term:
+        """Integer sums that are to be requantized, as float32."""
+        return apply(steps.convert, sums, dtype=F32)
+
+    def short(self, multipliers: np.ndarray) -> bool:
+        """As `terms.rounded` takes it, for the sums times these."""
+        return self.low.target.slow_conversions and bool(
+            (self.sizes() < SHORT / np.maximum(multipliers, 2.0**-40)).all()
+        )
+
     def result(self, sums: Term) -> Term:
         node, y = self.node, self.node.output
         if y.dtype == I32:  # A kernel may hold small sums as floats.
@@ -186,11 +201,9 @@ class Layer:
         if y.quantized and y.dtype in (I8, U8, I16):
             multipliers = arithmetic.multipliers(self.x, self.w, y)
             multipliers = np.where(multipliers < 2**-40, F32.type(0), multipliers)  # Subnormal ones are slow.
-            scaled = apply(
-                steps.multiply, apply(steps.convert, sums, dtype=F32), self._by_channel(multipliers)
-            )
+            scaled = apply(steps.multiply, self.real(sums), self._by_channel(multipliers))
             most = 2.0 ** (8 * self.sums.itemsize - 1) * float(multipliers.max())
-            return terms.rounded(scaled, y, terms.activation(node), most)
+            return terms.rounded(scaled, y, terms.activation(node), most, self.short(multipliers))
         if self.x.quantized and y.dtype == F32:
             scales = self._by_channel(arithmetic.multipliers(self.x, self.w, y))
             sums = apply(steps.multiply, apply(steps.convert, sums, dtype=F32), scales)

@@ -66,10 +66,17 @@ def bounds(tensor: Tensor, activation: str) -> tuple[int, int]:
     return low - tensor.zero_point, high - tensor.zero_point
 
 
-def rounded(term: Term, tensor: Tensor, activation: str = "NONE", most: float = np.inf) -> Term:
-    """Steps of a quantized tensor, rounded and saturated. They are numbers of size `most` or less."""
+def rounded(
+    term: Term, tensor: Tensor, activation: str = "NONE", most: float = np.inf, short: bool = False
+) -> Term:
+    """Steps of a quantized tensor, rounded and saturated. They are numbers of size `most` or less.
+
+    `short` is as `levels.Unrounded` has it. It makes another kernel, so only targets that gain are told.
+    """
     low, high = bounds(tensor, activation)
-    return apply(steps.quantize, term, low=low, high=high, tame=bool(most < np.iinfo(I32).max / 2))
+    return apply(
+        steps.quantize, term, low=low, high=high, tame=bool(most < np.iinfo(I32).max / 2), short=short
+    )
 
 
 def activated(term: Term, activation: str) -> Term:

@@ -11,10 +11,13 @@ A 3x3 window is then three instructions, and the ring is one row.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE
 from atoll.devices.cpu.generating.kernels.patch import GROUP, Patch, VectorSite, cover
@@ -147,6 +150,13 @@ class Depthwise(Kernel):
     def _enter(self, v: Vectors, value: Value, into: Pointer, earlier: Pointer) -> None:
         into.store(value if self.product.group == 1 else v.shift_in(earlier.load(v.lanes), value))
 
+    def _enter_bytes(self, v: Vectors, packed: Value, count: int, into: Pointer, earlier: Pointer) -> None:
+        """As `_enter`, for so many vectors that one register holds."""
+        for start in range(0, count * v.lanes, v.lanes):
+            old = (earlier + start).load(v.lanes).view(packed.dtype)
+            order = [at + 1 if at % 4 < 3 else old.lanes + start + at // 4 for at in range(old.lanes)]
+            (into + start).store(old.shuffle(order, packed).view(I32))
+
     def _feed(
         self,
         v: Vectors,
@@ -179,7 +189,15 @@ class Depthwise(Kernel):
             offset = start * (len(vectors) * v.lanes)
             new, old, place = into + offset, earlier + offset, 0
             for part, some in patch.groups(sums):
-                for result in part.evaluate(self.feed, here, some):
+                results = part.evaluate(self.feed, here, some)
+                if self.product.group > 1 and v.shuffles_bytes:
+                    assert self.zero is not None
+                    held = levels.stored(v, results, self.product.inputs, self.zero)
+                    packed = v.join(held + held[-1:] * (GROUP - len(held)))
+                    self._enter_bytes(v, packed, len(held), new + place, old + place)
+                    place += len(held) * v.lanes
+                    continue
+                for result in results:
                     self._enter(v, self._in_ring_form(v, result), new + place, old + place)
                     place += v.lanes
 
@@ -197,6 +215,7 @@ class Depthwise(Kernel):
         product, columns, tile = self.product, self.columns, self._tile()
         slots, _, channels = self.ring_shape(v.lanes)
         gap = product.group * self.rows.dilation
+        abreast = 2 if product.group > 1 and v.lanes == 4 else 1  # Or each store would be of four bytes.
         unrolled = self.groups * columns.taps * tile <= _UNROLLED
 
         def group_row(group: Index) -> Pointer:
@@ -204,16 +223,24 @@ class Depthwise(Kernel):
 
         known = [group_row(group) for group in range(self.groups if unrolled else 0)]
         for start, size in v.tiles(columns.outputs, tile, True, end):
-            for first, count in v.tiles(self.width, v.lanes):
+            for first, count in v.tiles(self.width, abreast * v.lanes):
                 weights, initial, *last = (operand.at((0, 0, 0, start, first)) for operand in operands)
-                patch = Patch(v, _CHANNEL, [VectorSite(((_COLUMN, x),), count) for x in range(size)])
+                vectors = cover(count, v.lanes, overlap=False)
+                sites = [
+                    VectorSite(((_COLUMN, x), (_CHANNEL, at)), n) for x in range(size) for at, n in vectors
+                ]
+                patch = Patch(v, _CHANNEL, sites)
                 shift = start * (columns.stride * channels) + first
 
                 def add(
-                    sums: list[Value], line: Pointer, group: Index, weights: Operand = weights
+                    sums: list[Value],
+                    line: Pointer,
+                    group: Index,
+                    weights: Operand = weights,
+                    size: int = size,
                 ) -> list[Value]:
                     source = weights.pointer + group * weights.strides[_CHANNEL + 1]
-                    return self._add_row(v, sums, line, source, weights.strides[_CHANNEL + 2], channels)
+                    return self._add_row(v, sums, line, source, weights.strides[_CHANNEL + 2], channels, size)
 
                 sums = patch.load(initial)
                 for group, line in enumerate(known):
@@ -225,24 +252,34 @@ class Depthwise(Kernel):
                 patch.finish(self.last, last, sums)
 
     def _add_row(
-        self, v: Vectors, sums: list[Value], line: Pointer, weights: Pointer, stride: int, channels: int
+        self,
+        v: Vectors,
+        sums: list[Value],
+        line: Pointer,
+        weights: Pointer,
+        stride: int,
+        channels: int,
+        size: int,
     ) -> list[Value]:
         """One row of the window, or one group of rows, for a tile of columns."""
         columns, product, sums = self.columns, self.product, list(sums)
-        uses = [(x, tap) for tap in range(columns.taps) for x in range(len(sums))]
+        uses, vectors = [(x, tap) for tap in range(columns.taps) for x in range(size)], len(sums) // size
         # While the row's weights fit in registers, go by input so that each is loaded once.
-        by_input = len(sums) + columns.taps + 1 + product.temporaries <= v.registers
+        by_input = len(sums) + (columns.taps + 1) * vectors + product.temporaries <= v.registers
         if by_input:
             uses.sort(key=lambda use: use[0] * columns.stride + use[1] * columns.dilation)
-        held: dict[int, Value] = {}
-        loaded: dict[int, Value] = {}
+
+        def load(pointer: Pointer, dtype: np.dtype) -> list[Value]:
+            return [(pointer + vector * v.lanes).load(v.lanes).view(dtype) for vector in range(vectors)]
+
+        held = functools.cache(lambda tap: load(weights + tap * stride, product.weights))
+        loaded = functools.cache(lambda place: load(line + place * channels, product.inputs))
         for x, tap in uses:
-            place = x * columns.stride + tap * columns.dilation
-            if tap not in held:
-                held[tap] = (weights + tap * stride).load(v.lanes).view(product.weights)
-            if place not in loaded:
-                loaded[place] = (line + place * channels).load(v.lanes).view(product.inputs)
-            sums[x] = v.dot(sums[x], loaded[place], held[tap])
+            pairs = zip(held(tap), loaded(x * columns.stride + tap * columns.dilation), strict=True)
+            for at, (weight, inputs) in enumerate(pairs, x * vectors):
+                sums[at] = v.dot(sums[at], inputs, weight)
+        if vectors > 1:
+            v.pin(sums)
         return sums
 
 

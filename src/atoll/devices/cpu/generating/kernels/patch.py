@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from atoll.devices.fusion import levels, steps
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Operand
-from atoll.devices.fusion.language import BOOL, U8, Pointer, Value
+from atoll.devices.fusion.language import BOOL, I8, I32, U8, Pointer, Value
 from atoll.devices.fusion.recipes import follow
 from atoll.devices.fusion.vectors import Vectors
 
@@ -32,6 +32,14 @@ def cover(count: int, lanes: int, overlap: bool) -> list[tuple[int, int]]:
     if overlap and count >= lanes:
         return [(min(start, count - lanes), lanes) for start in range(0, count, lanes)]
     return [(start, min(lanes, count - start)) for start in range(0, count, lanes)]
+
+
+def _words(pointer: Pointer, places: Sequence[tuple[int, int]]) -> list[Value]:
+    """Four bytes at each place. LLVM widens and narrows them on Arm, unless they are loaded as words."""
+    first = places[0][0]
+    if len(places) in (2, GROUP) and all(at == first + 4 * number for number, (at, _) in enumerate(places)):
+        return (pointer + first).load(4 * len(places)).parts(4)
+    return [(pointer + at).view(I32).load().view(pointer.dtype) for at, _ in places]
 
 
 class Patch:
@@ -86,6 +94,9 @@ class Patch:
             )
             rows = self.v.transpose([(pointer + lane * stride).load(lanes) for lane in range(lanes)])
             return [steps.from_memory(row, operand.pointer.dtype, zero) for row in rows]
+        whole = stride == 1 and all(used == lanes == 4 for _, used in places)
+        if self.v.shuffles_bytes and whole and operand.pointer.dtype == I8:
+            return [steps.from_memory(each, I8, zero) for each in _words(operand.pointer, places)]
         loaded = {
             place: self._read(operand.pointer + place[0], stride, place[1], zero)
             for place in dict.fromkeys(places)

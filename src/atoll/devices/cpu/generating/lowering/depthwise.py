@@ -52,10 +52,8 @@ class Ring(Producer):
         x, target = layer.x, low.target
         self.channels = layer.w.shape[3]
         self.shape = (*x.shape[:3], self.channels)
-        weights = layer.weights()
-        self.weights = layer.constant_weights(
-            reshaped(weights.transpose([0, 3, 1, 2]), (1, self.channels, *layer.w.shape[1:3]))
-        )
+        weights = reshaped(layer.weights().transpose([0, 3, 1, 2]), (1, self.channels, *layer.w.shape[1:3]))
+        self.weights = layer.constant_weights(weights)
         before, sums = low.pending(x), None
         if isinstance(before, Sums) and isinstance(before.weights, Weights):
             sums = before if before.shape == (*x.shape[:3], 1, self.channels) else None
@@ -68,6 +66,9 @@ class Ring(Producer):
                 cycles, blocks = self._plan(kernel, fused)
                 choices.append((cycles + (0 if fused else apart), turned, kernel, fused, blocks))
         _, self.turned, self.kernel, fused, self.blocks = min(choices, key=lambda choice: choice[0])
+        if self.kernel.product.sums == I32:
+            layer.lift()
+            self.weights = layer.constant_weights(weights)
         feed = low.term(x) if fused else low.plain(x)
         if self.channels != x.shape[3]:
             feed = low.dense(low.view(x).inserted(4, self.channels // x.shape[3]))

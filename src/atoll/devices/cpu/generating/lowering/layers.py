@@ -5,15 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from atoll.devices.cpu.generating.lowering.context import CpuLowering
 from atoll.devices.cpu.generating.lowering.sums import Sums
 from atoll.devices.cpu.generating.lowering.widening import Widened
 from atoll.devices.cpu.generating.targets import Multiplier
+from atoll.devices.fusion import steps
 from atoll.devices.fusion.expressions import Term
 from atoll.devices.fusion.kernel import ceiling
-from atoll.devices.fusion.language import F32, I16, I32
+from atoll.devices.fusion.language import F32, I16, I32, I64
+from atoll.devices.fusion.language.mathematics import ROUNDER
 from atoll.devices.fusion.lowering.layers import Layer
 from atoll.devices.fusion.lowering.tensors import zero_as
+from atoll.devices.fusion.lowering.terms import apply
+from atoll.devices.fusion.vectors import ROUNDER_BITS
 from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
 from atoll.graph.tensor import Extent
@@ -24,6 +30,8 @@ from atoll.operators.products import BatchMatmul
 _WIDENING_BOTH = 2.5  # For a vector of integer products.
 _ADDING_LANES = 4
 
+_LIFTED = 2**22
+
 
 class CpuLayer(Layer):
     low: CpuLowering
@@ -31,6 +39,34 @@ class CpuLayer(Layer):
     def __init__(self, low: CpuLowering, node: Node) -> None:
         super().__init__(low, node)
         self.product = self._product()
+        self._offsets: np.ndarray | None = (
+            None  # If the sums are lifted, what comes off each channel's float.
+        )
+
+    def lift(self) -> None:
+        """Start the sums at the bits of `ROUNDER`, where that saves converting them.
+
+        While they stay within 2^22 of there, they are also the bits of a float, from which one subtraction
+        takes `ROUNDER` again. It adds back most of a large bias too, and rounds as a conversion would.
+        """
+        y = self.node.output
+        requantized = y.quantized and self.x.quantized and self.x.dtype.itemsize == y.dtype.itemsize == 1
+        if not (self.low.target.slow_conversions and requantized and self.most() < 2**31):
+            return
+        sizes = self.sizes()
+        bias = np.zeros(sizes.shape, I64) if self.bias is None else np.asarray(self.bias.data, I64).ravel()
+        large = np.where(sizes < _LIFTED, 0, bias >> 8 << 8)  # Float32 holds any int32 that ends so.
+        if (sizes - np.abs(bias) + np.abs(bias - large)).max() < _LIFTED:
+            first = (bias - large + ROUNDER_BITS).astype(I32)
+            self.bias = self.low.once(first.tobytes(), lambda: Tensor("", first.shape, I32, data=first))
+            self._offsets = (ROUNDER - large).astype(F32)
+
+    def real(self, sums: Term) -> Term:
+        if self._offsets is None:
+            return super().real(sums)
+        if (self._offsets == ROUNDER).all():
+            return apply(steps.lifted, sums)
+        return apply(steps.subtract, apply(steps.from_bits, sums), self._by_channel(self._offsets))
 
     def _product(self) -> Multiplier | None:
         target, w = self.low.target, self.w

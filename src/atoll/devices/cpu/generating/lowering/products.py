@@ -14,6 +14,7 @@ from atoll.graph import Node
 @lowers("CONV_2D", "CONV_3D")
 def convolution(low: CpuLowering, node: Node) -> None:
     layer = CpuLayer(low, node)
+    layer.lift()
     if WindowNode.of(node).tile:
         return layer.finish(layer.biased(Winograd(layer, low.view(layer.x)).term()))
     products.convolution(layer)

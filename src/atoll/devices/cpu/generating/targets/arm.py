@@ -20,6 +20,7 @@ class Neon(Vectors):
     register_class = "w"
     half_floats = True
     exact_extremes = True
+    slow_conversions = True  # A Cortex-A76 converts one vector in the time that it adds four.
 
     stored_bytes = I8
     floats = Multiplier(F32, F32, 1, by_lane=True)
@@ -82,7 +83,14 @@ class Neon(Vectors):
 
 class NeonDot(Neon):
     features = ("neon", "dotprod")
+    shuffles_bytes = True
     bytes = Multiplier(I8, I8, 4, latency=2, by_lane=True)
+
+    def offset_integers(self, stored: Value, add: int) -> Value:
+        if stored.dtype != I8 or stored.lanes != self.lanes:
+            return super().offset_integers(stored, add)
+        identity = self.constants(np.eye(4, dtype=int).ravel().tolist(), I8)  # It widens in one instruction.
+        return self.dot(self.constant(add, I32, 4), stored.view(I32).splat(4).view(I8), identity)
 
     def dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
         if inputs.dtype != I8:
