@@ -26,7 +26,7 @@ from tests import corpus
 from tests.service.camera import Camera
 
 SHAPE = (1, 300, 300, 3)
-TURN = 0.005
+TURN = 0.02
 
 
 def trivial() -> bytes:
@@ -57,8 +57,9 @@ def measure(name: str, model: bytes, folder: str, seconds: float) -> None:
     bare = Camera(f"ipc://{folder}/{name}", name, None).socket
     calls: list[Call] = [partial(way, frame) for way in (local.run, remote.run, camera.detect)]
     calls.append(lambda: (bare.send(frame), bare.recv()))
-    alternate(calls, rounds=1, turn=0)
-    times = alternate(calls, rounds=max(1, round(seconds / TURN / len(calls))), turn=TURN) * 1e3
+    once = alternate(calls, rounds=1, turn=0)[0]
+    rounds = round(seconds / (once + np.maximum(once, TURN)).sum())
+    times = alternate(calls, rounds=max(1, rounds), turn=TURN) * 1e3
     server.terminate()
     added = np.median(times[:, 1:] - times[:, :1], axis=0)
     print(f"{name:<28}{np.median(times[:, 0]):>10.3f}" + "".join(f"{each:>+10.3f}" for each in added))
