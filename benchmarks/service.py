@@ -48,7 +48,8 @@ def bare_server(model: bytes, endpoint: str) -> None:
 def measure(name: str, model: bytes, folder: str, seconds: float) -> None:
     frame = np.random.default_rng(0).integers(0, 256, SHAPE, np.uint8)
     local = atoll.compile(model, threads=1)
-    remote = atoll.compile(model, threads=1, devices=[f"service:ipc://{folder}/atoll"])
+    # As urgent as Frigate's frames, or it would be offering its core to them.
+    remote = atoll.compile(model, threads=1, devices=[f"service:ipc://{folder}/atoll"], priority="high")
     camera = Camera(f"ipc://{folder}/frigate", name, model)
     server = multiprocessing.get_context("spawn").Process(
         target=bare_server, args=(model, f"ipc://{folder}/{name}"), daemon=True

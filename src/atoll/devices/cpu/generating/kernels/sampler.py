@@ -62,9 +62,10 @@ class _Writer:
                     self._store(line, x, [fill] * 3)
             with v.when(~padding):
                 self._check(taps, *reach)
+                below = self.table.at([v.minimum(v.value(loop.index) + 1, self.height - 1)]).pointer.view(U32)
                 for x, _ in v.tiles(self.width, self.lanes, overlap=True):
                     inside = self._column(0, x, Column.FRACTION).view(I32).load(self.lanes) >= 0
-                    colours = self._colours(self._sums(taps, x))
+                    colours = self._colours(self._sums(taps, below, x))
                     self._store(line, x, [v.where(inside, colour, fill) for colour in colours])
 
     def _column(self, tap: Index, x: Index, field: int) -> Pointer:
@@ -90,14 +91,24 @@ class _Writer:
                     self.fault.pointer[0] = self.number
                     self.v.finish()
 
-    def _sums(self, taps: Pointer, x: Index) -> list[Value]:
+    def _sums(self, taps: Pointer, below: Pointer, x: Index) -> list[Value]:
         v = self.v
         with v.loop(self.down, [v.constant(0, I32, self.lanes)] * 3) as outer:
             row = taps + outer.index * Row.COUNT
             with v.loop(self.across, outer.values) as inner:
-                values = self._tap(row, self._column(inner.index, x, 0))
+                column = self._column(inner.index, x, 0)
+                self._fetch(below + outer.index * Row.COUNT, column)
+                values = self._tap(row, column)
                 outer.values = inner.values = [a + b for a, b in zip(inner.values, values, strict=True)]
         return outer.values
+
+    def _fetch(self, row: Pointer, column: Pointer) -> None:
+        """Ask for what the next row will read. A frame is seldom in a near cache, and its rows lie apart."""
+        reads = [(Row.TOP, 0, Column.START), (Row.BOTTOM, 0, Column.START)]
+        reads += [(Row.SECOND, 1, Column.CHROMA), (Row.THIRD, 2, Column.CHROMA)] * self.chroma
+        for field, plane, offsets in reads:
+            for lane in range(0, self.lanes, 8 if self.chroma else 3):
+                self.v.prefetch(self.planes[plane] + row[field] + column[offsets * self.width + lane])
 
     def _tap(self, row: Pointer, column: Pointer) -> list[Value]:
         v, lanes = self.v, self.lanes
