@@ -50,6 +50,7 @@ def others(form, side):
     image, matrix, count = (1, side, side, CHANNELS), (4 * side, 4 * side), side * side * CHANNELS
     rows, real = matrix[0], Form("float64") if form.dtype == "complex128" else F32
     window = {"filter_height": 3, "filter_width": 3, "stride_h": 2, "stride_w": 2, "padding": "SAME"}
+    wide = np.dtype(form.dtype).itemsize >= 4
     margins = [[0, 0], [1, 2], [2, 1], [0, 0]]
 
     def x(shape=image):
@@ -164,7 +165,9 @@ def others(form, side):
         "BUCKETIZE": lambda: case("BUCKETIZE", x(), out=I32, boundaries=tuple(np.linspace(-3, 50, 40))),
         "UNIQUE": lambda: case("UNIQUE", x((count // 4,)), out=[form, I32]),
         "WHERE": lambda: case("WHERE", x(matrix), out=I64),
-        "RANGE": lambda: case("RANGE", given(0, form), constant(min(count, 99), form), constant(1, form)),
+        "RANGE": lambda: case(
+            "RANGE", given(0, form), constant(count if wide else 99, form), constant(1, form)
+        ),
         "BROADCAST_ARGS": lambda: case("BROADCAST_ARGS", given([3, 1, 5], form), given([4, 1], form)),
         "RFFT2D": lambda: case("RFFT2D", x(matrix), list(matrix), out=Form("complex64")),
         "RFFT2D of rows": lambda: case("RFFT2D", x((rows, 1, rows)), [1, rows], out=Form("complex64")),

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import atoll
-from atoll.graph import Graph, Node, Tensor
+from atoll.formats.tflite import write
+from atoll.graph import Graph, Model, Node, Tensor
 from tests.operators.harness import BOOL, F32, I32, I64, Form, assert_agree, case, constant, fed, given
+from tests.running import in_litert
 
 
 def body(operator=None, dtype="float32"):
@@ -95,3 +97,21 @@ def test_a_shift_past_the_width_gives_zero():
 def test_what_does_not_fit_is_refused(bad, message):
     with pytest.raises(atoll.ModelError, match=message):
         bad.model()
+
+
+def test_case_takes_the_last_branch_for_any_index_out_of_range():
+    index, a, b, y = (
+        Tensor("index", (), np.dtype("int32")),
+        *(Tensor(n, (), np.dtype("float32")) for n in "aby"),
+    )
+    branches = [body(name) for name in ("ADD", "MULTIPLY", "MAXIMUM")]
+    node = Node("STABLEHLO_CASE", [index, a, b], [y], {"branch_subgraph_indices": (3, 1, 2)})
+    model = Model([index, a, b], [y], [node])
+    model.subgraphs = [model, *branches]
+    file = write(model)
+    for each in (file, write(atoll.load(file))):
+        net = atoll.compile(each, devices=["cpu"], cache=False)
+        results = [net.run(np.int32(n), np.float32(3), np.float32(5))[0] for n in (0, 1, 2, 3, -1)]
+        assert results == [5, 8, 15, 15, 15]
+    theirs = in_litert(model)
+    assert [theirs.run(np.int32(n), np.float32(3), np.float32(5))[0] for n in (0, 1, 2, 3, -1)] == results

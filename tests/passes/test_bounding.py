@@ -11,6 +11,7 @@ import atoll
 from atoll.graph.sizes import Size, larger, smaller
 from tests.cpu.harness import assert_identical
 from tests.cpu.test_control import branch, while_loop
+from tests.operators.harness import Fed, Form, case, fixed
 from tests.passes.varying import MODELS, MOST, SIZES, compare, open_instances, random_model, size_of, weights
 from tests.running import on_defaults, on_reference
 
@@ -146,3 +147,23 @@ def test_a_count_of_inputs_grows_with_them_after_another_size_has_grown():
         assert [len(y) for y in net.run(np.ones(size, bool), np.array(3000, np.int32))] == [size, 3000]
     [instance] = open_instances(net)
     assert instance.latest() is instance
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        Form("float32"),
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in (Form("float16"), Form("int64"), Form("uint8"), Form("int8", 0.1, 3))
+        ),
+    ],
+    ids=str,
+)
+def test_unique_of_many_values(form):
+    x = fixed((5000,), form).data
+    if x.dtype.kind == "f":
+        x = np.round(x, 1)
+        x[[7, 70, 700, 701]] = np.nan, -np.nan, -0.0, np.inf
+    each = case("UNIQUE", Fed(form.tensor(x)), out=[form, Form("int32")])
+    assert_identical(each.run(["cpu"]), each.evaluate())

@@ -62,6 +62,27 @@ def test_a_verified_package_runs_without_llvmlite(model, tmp_path, keys):
     assert out.splitlines() == [f"cpu {answer(model).tolist()}"] * 3
 
 
+@pytest.mark.slow
+def test_sizes_from_the_data_keep_their_code_and_their_room(tmp_path, keys):
+    b = atoll.Builder()
+    net = atoll.compile(b.build(b.node("RANGE", 0, b.input("count", (), "int32"), 1)))
+    net.run(np.int32(300))
+    net.save(path := tmp_path / "model.atoll", private_key=keys[0])
+    (public := tmp_path / "public.pem").write_bytes(keys[1])
+    code = """
+        sys.modules["llvmlite"] = None
+        net = atoll.compile(sys.argv[1], public_key=sys.argv[2])
+        for count in (3, 300, 9000, 5):
+            right = net.run(np.int32(count))[0].tolist() == list(range(count))
+            print(net.plan[0].device, right, len(net._variants()._kept))
+    """
+    out = output_of(start(code, path, public, ATOLL_CACHE_DIR=str(tmp_path / "empty")))
+    assert out.splitlines() == ["cpu True 0"] * 2 + ["cpu True 1"] * 2
+    again = atoll.compile(path, public_key=keys[1])
+    assert again.from_cache and again.run(np.int32(9000))[0].size == 9000
+    assert [step.device for step in again._opened().latest().plan] == ["cpu"]
+
+
 def test_a_changed_byte_anywhere_is_refused_before_any_code_is_mapped(signed, keys, mapped):
     ends = [*range(80), *range(len(signed) - 80, len(signed))]
     for at in (*ends, *range(0, len(signed), 397)):

@@ -69,7 +69,9 @@ class Candidates:
         return name if name in self.names else next(same_kind, None)
 
     def for_operators(self, operators: set[str]) -> list[str]:
-        """Those worth asking."""
+        """Those worth asking. A model that awaits its shapes has nothing to run, only an error to give."""
+        if operators == {"AWAITS_SHAPES"}:
+            return ["reference"]
         return [name for name in self.names if self.strict or self[name].own_operator in (None, *operators)]
 
     def key(self, options: Options) -> list[object] | None:

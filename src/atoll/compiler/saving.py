@@ -48,8 +48,9 @@ def save_package(
         each = [_for_target(chosen, name) for name in (*TARGET_NAMES, "") if name in wanted]
         plans = [make_plan(model, one, control) for one in each]
         if plans[0].bounds:  # A size past its capacity is compiled again, which the next machine may not do.
-            each = [one._replace(bounded=False) for one in each]
-            plans = [make_plan(model, one, control) for one in each]
+            each = [one._replace(bounded=False, room=None) for one in each]
+            plans = [plan for plan in plans if all(step.device != "reference" for step in plan)]
+            plans += [make_plan(model, one, control) for one in each]
         if chosen.devices is None and any(step.device not in SETTLED for step in plans[0]):
             # This machine has an accelerator that nobody asked for, and that the next may lack.
             plans += [make_plan(model, one._replace(devices=SETTLED), control) for one in each]

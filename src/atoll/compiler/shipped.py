@@ -35,8 +35,8 @@ def _misfit(plan: Plan, options: Options) -> str | None:
         return "it is for another signature"
     if options.input_shapes not in (saved.input_shapes, shapes):
         return f"it is for the input shapes {shapes}"
-    if options.room and (options.room.free or options.room.data):
-        return "it is for fixed sizes"
+    if (options.room and (options.room.free or options.room.data)) or (plan.bounds and not options.bounded):
+        return "it has no room for these sizes"
     if options.outputs != saved.outputs:
         return "it is for other outputs"
     if options.target not in (None, saved.target):

@@ -64,9 +64,65 @@ class Unique(Move):
         return [None if x.data is None else np.unique(x.data).shape, x.shape]
 
     def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        _, firsts, groups = np.unique(inputs[0], return_index=True, return_inverse=True)
-        places = firsts.argsort().argsort()
-        return [inputs[0][np.sort(firsts)], places[groups].astype(node.outputs[1].dtype)]
+        firsts, numbers = _first_appearances(inputs[0])
+        return [inputs[0][firsts], numbers.astype(node.outputs[1].dtype)]
+
+
+def _first_appearances(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each value first lies, in order, and which of those each element equals."""
+    _, firsts, groups = np.unique(x, return_index=True, return_inverse=True)
+    return np.sort(firsts), firsts.argsort().argsort()[groups]
+
+
+class Listing(Operator):
+    """It gives how many places of a vector it found, and the first `room` of them, with zeros after."""
+
+    internal = True
+    room: int = 1
+
+    def listed(self, places: np.ndarray) -> list[np.ndarray]:
+        kept = places[: self.room].astype(np.int32)
+        return [np.array(places.size, np.int32), np.pad(kept, (0, self.room - kept.size))]
+
+
+@register
+class ListTruths(Listing):
+    name = "LIST_TRUTHS"
+    kinds = (BOOL,)
+    gives = ("int32", "int32")
+    arity = (1, 1)
+    results = 2
+
+    def infer(self, node: Node) -> Sequence[Shape | None]:
+        checks.expect(node.input(0), self.kinds, 1)
+        for tensor in node.outputs:
+            typed(tensor, "int32")
+        return [(), (self.room,)]
+
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        return self.listed(np.flatnonzero(inputs[0]))
+
+
+@register
+class ListFirsts(Listing):
+    """Where each value first appears among so many keys. Also, for each of those, its value's number."""
+
+    name = "LIST_FIRSTS"
+    kinds = (INTEGER,)
+    gives = ("int32", "int32", "int32")
+    arity = (2, 2)
+    results = 3
+
+    def infer(self, node: Node) -> Sequence[Shape | None]:
+        keys = checks.expect(node.input(0), self.kinds, 1)
+        check_shape("the table of values", (4 * keys.size,), 4)
+        for tensor in (checks.shaped(node.input(1), ()), *node.outputs):
+            typed(tensor, "int32")
+        return [(), (self.room,), keys.shape]
+
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        firsts, numbers = _first_appearances(inputs[0][: max(int(inputs[1]), 0)])
+        return [*self.listed(firsts), np.pad(numbers.astype(np.int32), (0, inputs[0].size - numbers.size))]
 
 
 @register

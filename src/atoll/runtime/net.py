@@ -253,7 +253,7 @@ class Net(Seated):
         """Write a package to a path or an open file, signed if there is a key."""
         from atoll.compiler.saving import save_package
 
-        save_package(self._model(), self._options, path, private_key, targets)
+        save_package(self._model(), self._variants().with_room(), path, private_key, targets)
 
     def close(self) -> None:
         """Cancel the net's futures, and release its devices, code, mappings and real-time claim.

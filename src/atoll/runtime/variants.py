@@ -13,7 +13,7 @@ from weakref import WeakSet
 from atoll import logs
 from atoll.compiler.options import shapes_of
 from atoll.devices.protocol import NEVER, Options
-from atoll.errors import InputError, ModelError
+from atoll.errors import DeviceError, InputError, ModelError
 from atoll.runtime.arrays import CLOSED
 from atoll.runtime.capacities import STEPWISE_GROWTH, ShapeHistory, attempts, rounded
 from atoll.runtime.instance import Instance, Misfit, Shapes
@@ -127,6 +127,12 @@ class Variants:
             return self._keep(("exact", shapes), load(options._replace(bounded=False), request))
 
         return find() or self._made(("exact", shapes), find, make, request)
+
+    def with_room(self) -> Options:
+        """The net's options, with the room that the data has needed at its own shapes."""
+        if self._first.grown is None:
+            return self._options
+        return self._options._replace(room=Room((), sorted(_room_of(self._first.latest()).items()), True))
 
     def close(self) -> None:
         self._closed = True
@@ -244,6 +250,10 @@ def _first_of(choices: Iterable[Options], load: Load, request: Request) -> Insta
             if request.stopped:
                 raise
             reason = str(error)
+        except DeviceError as error:
+            if not isinstance(error.__cause__, ModuleNotFoundError):
+                raise
+            reason = str(error)  # With no compiler here, a package may still have a plan that needs no room.
     raise Unbounded(reason)
 
 

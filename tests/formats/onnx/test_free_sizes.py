@@ -1,8 +1,9 @@
 """One program for an ONNX model whose sizes vary."""
 
 import numpy as np
+import pytest
 
-from tests.formats.onnx.support import assert_as_peer, floats, parsed
+from tests.formats.onnx.support import assert_as_peer, floats, parsed, single, whole
 from tests.passes.varying import open_instances
 
 
@@ -35,3 +36,22 @@ def test_a_recipe_that_needs_a_size_as_a_number_gets_a_program_for_each():
     )
     net = assert_as_peer(model, *({"x": floats(size)} for size in (1, 4, 7)), cache=False)
     assert not open_instances(net)
+
+
+@pytest.mark.parametrize(
+    ("axis", "ordered"),
+    [(None, 1), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(None, 0), (0, 1), (-1, 0)])],
+)
+def test_unique_stays_in_generated_code(axis, ordered):
+    x = whole(-1, 2, *((3, 40) if axis == -1 else (40, 3))).astype(np.float32)
+    model, feed = single(
+        "Unique", 18, [x], outputs=4, sorted=ordered, **{} if axis is None else {"axis": axis}
+    )
+    assert_as_peer(model, feed, {"in0": np.ones_like(x)}, devices=["cpu"], cache=False)
+
+
+def test_the_cpu_alone_takes_a_model_that_awaits_its_shapes():
+    model = parsed("cut (float[1, 1, n] x) => (float[1, 1, m] y) { y = Conv (x, w) }", w=floats(1, 1, 3))
+    net = assert_as_peer(model, {"x": floats(1, 1, 9)}, devices=["cpu"], cache=False)
+    assert net.plan[0].operators == ("AWAITS_SHAPES",)
+    assert [step.device for _, instance in net._variants()._kept for step in instance.plan] == ["cpu"]

@@ -13,6 +13,7 @@ from atoll.errors import ModelError
 from atoll.formats.flatbuffer import OUTSIDE, UNKNOWN_TAG, Record, unknown
 from atoll.formats.marks import format_of
 from atoll.formats.tflite import attachments, constants, options, schema
+from atoll.formats.tflite.cases import as_composite
 from atoll.formats.tflite.saving import SavableModel
 from atoll.graph import Graph, Node, Quantization, Signature, Tensor, limits
 from atoll.graph.tensor import NARROW
@@ -221,6 +222,9 @@ class _Reader:
         if record["intermediates"]:
             attributes["intermediates"] = tuple(_pick(tensors, i, "tensor") for i in record["intermediates"])
         node = Node(operator, inputs, outputs, attributes, (position,))
+        if operator == "STABLEHLO_CASE":
+            numbers = attributes.get("branch_subgraph_indices", ())
+            node = as_composite(node, [_pick(self.graphs, each, "subgraph") for each in numbers], where)
         self.main.versions[node] = version
         options.check_implied(node, where)
         return node

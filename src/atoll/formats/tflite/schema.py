@@ -150,6 +150,7 @@ _OPTIONS_2 = [
     (21, "StableHLOComposite", "STABLEHLO_COMPOSITE",
      "name:string decomposition_subgraph_index:int composite_attributes:bytes "
      "composite_attributes_format:CustomOptionsFormat version:int"),
+    (23, "StablehloCase", "STABLEHLO_CASE", "branch_subgraph_indices:[int]"),
 ]  # fmt: skip
 # The last tag of each union of options. Those that are missing above have no fields, or belong to operators
 # whose options atoll does not read.

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from atoll.graph import Node, Tensor
+from atoll.graph.limits import MAX_CAPACITY
 from atoll.graph.sizes import Size
 from atoll.operators import operator_of, require
 from atoll.operators.checks import axis_of
@@ -19,7 +20,6 @@ from atoll.passes.bounding.rules import fixed, teaches
 from atoll.passes.bounding.scope import Scope, Untaught
 
 _USUAL_FINDS = 256
-_MOST_COMPARED = 2048  # UNIQUE compares every value with every other.
 
 
 def _checked(scope: Scope, indices: Padded, sizes: list[Size]) -> Padded:
@@ -138,23 +138,18 @@ def suppression(scope: Scope, node: Node, boxes: Padded, scores: Padded, *others
     return [*kept, Padded.whole(scope.op("MINIMUM", count, scope.scalar(limit))) if limit.symbols else count]
 
 
-def _found(scope: Scope, truths: Tensor) -> tuple[Tensor, Tensor, Size]:
-    """For a vector of truths: the places of the true, how many come before each, and their count."""
-    ones = scope.cast(truths, np.int32)
-    count = scope.bind(scope.new_symbol(_USUAL_FINDS, truths.size), scope.op("SUM", ones, [0]))
-    before = scope.op("CUMSUM", ones, 0, exclusive=True)
-    # The scatter adds, and the last place takes all that is not wanted.
-    targets = scope.op(
-        "RESHAPE", scope.select(truths, scope.op("MINIMUM", before, count.full), count.full), [-1, 1]
+def _listed(scope: Scope, operator: str, *inputs: Tensor, results: int = 2) -> tuple[Padded, list[Tensor]]:
+    """The places that a listing finds, and its further results."""
+    size = scope.new_symbol(_USUAL_FINDS, min(inputs[0].size, MAX_CAPACITY))
+    outputs = [Tensor("sizes/found", (), np.dtype(np.int32)) for _ in range(results)]
+    count, places, *rest = scope.add(
+        Node(operator, [*inputs], outputs, {"room": size.full}, scope.origins, derived=True)
     )
-    places = scope.op(
-        "SCATTER_ND", targets, scope.op("MUL", scope.counting(truths.size), ones), [count.full + 1]
-    )
-    return scope.op("SLICE", places, [0], [count.full]), before, count
+    return scope.held(places, axes_of([scope.bind(size, count)])), rest
 
 
 @teaches("WHERE")
-def where(scope: Scope, node: Node, x: Padded) -> Padded:
+def where(scope: Scope, node: Node, x: Padded) -> list[Padded]:
     x = layout.compact(scope, x, *range(x.rank))
     if not x.rank or not x.tensor.size:
         raise Untaught
@@ -163,30 +158,28 @@ def where(scope: Scope, node: Node, x: Padded) -> Padded:
         truths = scope.op("DEQUANTIZE", truths, dtype=np.float32)
     if truths.dtype != np.bool_:
         truths = scope.op("NOT_EQUAL", truths, 0, dtype=np.bool_)
-    rest, _, count = _found(scope, scope.op("RESHAPE", truths, [-1]))
-    coordinates: list[Tensor] = []
-    for size in x.tensor.shape[:0:-1]:
-        outer = scope.op("FLOOR_DIV", rest, size)
-        coordinates, rest = [scope.op("SUB", rest, scope.op("MUL", outer, size)), *coordinates], outer
-    result = scope.cast(scope.op("PACK", rest, *coordinates, axis=1), node.output.dtype)
-    return scope.held(result, axes_of([count, x.rank]))
+    rest, _ = _listed(scope, "LIST_TRUTHS", scope.op("RESHAPE", truths, [-1]))
+    along, coordinates = rest.axes, list[Padded]()
+    for size in map(np.int32, x.tensor.shape[:0:-1]):
+        outer = scope.move("FLOOR_DIV", rest, size, axes=along)
+        coordinates.insert(0, scope.move("SUB", rest, scope.move("MUL", outer, size, axes=along), axes=along))
+        rest = outer
+    cast = Node("CAST", [], node.outputs)
+    columns = [scope.emit(cast, [each], along)[0] for each in (rest, *coordinates)]
+    return scope.emit(Node("PACK", [], node.outputs), columns, [*along, (Size(x.rank),)], axis=1)
 
 
 @teaches("UNIQUE", knows="idx_out_type")
 def unique(scope: Scope, node: Node, x: Padded) -> list[Padded]:
     require(x.rank == 1, "the input must be a vector")
     x = layout.compact(scope, x, 0)
-    row, size = x.tensor, x.tensor.size
-    if not 0 < size <= _MOST_COMPARED or row.quantized:
+    if not x.tensor.size or node.outputs[0].quantization != x.tensor.quantization:
         raise Untaught
-    column = scope.op("RESHAPE", row, [-1, 1])
-    same = scope.op("EQUAL", column, row, dtype=np.bool_)
-    if row.dtype.kind == "f":  # Every NaN is one value.
-        odd = [scope.op("NOT_EQUAL", each, each, dtype=np.bool_) for each in (column, row)]
-        same = scope.op("LOGICAL_OR", same, scope.all_of(odd))
-    places = scope.counting(size)
-    first = scope.clamped(scope.op("REDUCE_MIN", scope.select(same, places, size), [1]), 0, size - 1)
-    new = scope.all_of([scope.op("EQUAL", first, places, dtype=np.bool_), scope.inside(x, x.live)])
-    found, before, count = _found(scope, new)
-    numbers = scope.cast(scope.op("GATHER", before, first), node.outputs[1].dtype)
-    return [layout.taken(scope, x, 0, found, count), scope.held(numbers, x.axes)]
+    keys = scope.op("RESHAPE", x, [-1], dtype=x.tensor.dtype)
+    if keys.dtype.kind == "f":  # Every NaN is one value, and so are the two zeros.
+        bits = scope.op("BITCAST", keys, dtype=f"i{keys.dtype.itemsize}")
+        bits = scope.select(scope.op("NOT_EQUAL", keys, 0, dtype=np.bool_), bits, 0)
+        keys = scope.select(scope.op("EQUAL", keys, keys, dtype=np.bool_), bits, -1)
+    firsts, [numbers] = _listed(scope, "LIST_FIRSTS", keys, scope.scalar(x.shape[0]), results=3)
+    values = layout.taken(scope, x, 0, firsts.tensor, firsts.shape[0])
+    return [values, scope.held(scope.cast(numbers, node.outputs[1].dtype), x.axes)]

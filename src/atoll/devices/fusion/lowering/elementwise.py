@@ -25,6 +25,7 @@ from atoll.operators.definition import Elementwise
 from atoll.operators.elementwise import Formula
 
 _FOLDED = 1 << 16  # Quantized constants up to this size are dequantized at compile time.
+_STEEPEST = 2.0**16  # With a greater slope, every level but zero saturates.
 
 
 class TableChain(NamedTuple):
@@ -98,6 +99,40 @@ def _looked_up(low: Lowering, chain: TableChain, y: Tensor) -> Term:
     return apply(steps.tabulated, table, index)
 
 
+def _two_slopes(low: Lowering, chain: TableChain, y: Tensor) -> Term | None:
+    """A table as one product, if a factor for each sign gives all of it, as for a leaky ReLU."""
+    x, wanted = _levels(_all_of(chain.source.dtype), chain.source), _levels(chain.values, y)
+    least, most, factors = int(wanted.min()), int(wanted.max()), []
+    for side in (x < 0, x > 0):
+        # A result that is the least or the most may have been clamped, and so is bounded one way only.
+        ends = [
+            np.where(wanted == end, way * np.inf, wanted + way / 2) for end, way in ((least, -1), (most, 1))
+        ]
+        below, above = np.sort([end[side] / x[side] for end in ends], axis=0)
+        factors.append(np.float32((below.max(initial=-_STEEPEST) + above.min(initial=_STEEPEST)) / 2))
+    found = np.rint(x.astype(F32) * np.where(x < 0, *factors)).clip(least, most)
+    if not (np.abs(factors) <= _STEEPEST).all() or not np.array_equal(found, wanted):
+        return None
+    real, (left, right) = apply(steps.real, low.term(chain.source)), factors
+    factor = terms.filled(low, right, y.size)
+    if not np.array_equal(np.rint(x.astype(F32) * right).clip(least, most), wanted):
+        negative = terms.formula("LESS", real, terms.filled(low, 0.0, y.size))
+        factor = terms.formula("SELECT_V2", negative, terms.filled(low, left, y.size), factor)
+    return apply(steps.quantize, apply(steps.multiply, real, factor), low=least, high=most, tame=True)
+
+
+def _picks_a_level(node: Node) -> bool:
+    """Whether it gives one of its inputs' levels, which then need not become floats."""
+    y = node.output
+    alike = all((x.dtype, x.quantization) == (y.dtype, y.quantization) for x in node.operands)
+    return (
+        node.operator in ("MAXIMUM", "MINIMUM")
+        and zero_point(y) is not None
+        and alike
+        and 1e-30 < y.scale < 1e30
+    )
+
+
 def _operands(low: Lowering, node: Node) -> None:
     """An expression can finish only one kernel, so the inputs that wait for any other are stored."""
     waiting = [tensor for tensor in node.operands if low.pending(tensor)]
@@ -167,6 +202,13 @@ def elementwise(low: Lowering, node: Node) -> None:
         for tensor in node.operands:
             low.term(tensor)
         term = _looked_up(low, chain, y)
+    elif chain and (lined := _two_slopes(low, chain, y)):
+        for tensor in node.operands:
+            low.term(tensor)
+        term = lined
+    elif _picks_a_level(node):
+        levels = (apply(steps.centred, low.broadcast(tensor, y.shape)) for tensor in node.operands)
+        term = apply(steps.level, terms.formula(node.operator, *levels), zero=0)
     else:
         term = _formula(node, [_real(low, tensor, y) for tensor in node.operands])
         if y.quantized:

@@ -101,12 +101,30 @@ def one_hot(indices: Traced, depth: Traced, values: Traced, *, axis: int = -1) -
     return hot.choose(values.pick(0, 1), values.pick(0, 0))
 
 
+def _numbered(x: Traced, ordered: bool) -> tuple[Traced, int]:
+    """Each element's number among the distinct values, by size or by first appearance, and their count."""
+    flat = x.reshape([x.size])
+    values, numbers = x.writer.several("UNIQUE", [flat], [flat, np.int32])
+    [count] = values.shape
+    if ordered:
+        _, falling = x.writer.several("TOPK_V2", [values, count], [values, np.int32])
+        places = x.arange(count)
+        numbers = places.apply("SCATTER_INTO", falling.flip(0), places, axis=0).take(numbers)
+    return numbers.reshape(x.shape), count
+
+
 @maps("Unique")
 def unique(x: Traced, *, axis: int | None = None, sorted: bool = True) -> list[Traced]:
-    _, *found = np.unique(x.array(), True, True, True, axis=None if axis is None else x.axis(axis))
-    firsts, groups, counts = (each.ravel().astype(np.int64) for each in found)
-    if not sorted:
-        order = firsts.argsort()
-        firsts, groups, counts = firsts[order], order.argsort()[groups], counts[order]
-    values = x.reshape([math.prod(x.shape)]).take(firsts) if axis is None else x.take(firsts, axis)
-    return [values, *map(x.writer.value, (firsts, groups, counts))]
+    x, axis = (x.reshape([x.size]), 0) if axis is None else (x, axis)
+    rows = x.moveaxis(axis, 0).cast(np.uint8 if x.dtype == bool else x.dtype)
+    length, width = rows.shape[0], math.prod(rows.shape[1:])
+    rows = rows.reshape([length, width]) if width else rows.full([length, 1], 0)
+    numbers, count = _numbered(rows, sorted)
+    while (width := numbers.shape[1]) > 1:  # Each round numbers the pairs of neighbouring columns.
+        pairs = numbers.pad({1: (0, width % 2)}).cast(np.int64).reshape([length, (width + 1) // 2, 2])
+        numbers, count = _numbered(pairs.pick(2, 0) * 2**31 + pairs.pick(2, 1), sorted)
+    numbers, places = numbers.squeeze(1).cast(np.int64), x.arange(length, np.int64)
+    firsts = places.full([count], 2**31).apply("SCATTER_INTO", numbers, places, axis=0, combine="MINIMUM")
+    ones = places.full([length], 1)
+    counts = places.full([count], 0).apply("SCATTER_INTO", numbers, ones, axis=0, combine="ADD")
+    return [x.take(firsts, axis), firsts, numbers, counts]

@@ -9,6 +9,7 @@ from atoll.devices.cpu.generating.lowering import (  # noqa: F401
     depthwise,
     frames,
     functions,
+    listings,
     products,
     rankings,
     scans,
