@@ -10,7 +10,6 @@ way. PATTERN is as for `benchmarks.operators`.
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import signal
 import threading
@@ -97,7 +96,9 @@ def main() -> None:
             stretches.append(longest_stretch(run))
             worst = sorted([*worst, (stretches[-1], name, run)], reverse=True)[: options.rows]
     print(f"{sum(each > 1e-3 for each in stretches)} of {len(stretches)} go over 1 ms without a look.\n")
-    print("| Operator | Run, ms | Longest stretch | Deadline | Priority | Ctrl-C |\n|---|--:|--:|--:|--:|--:|")
+    print(
+        "| Operator | Run, ms | Longest stretch | Deadline | Priority | Ctrl-C |\n|---|--:|--:|--:|--:|--:|"
+    )
     for stretch, name, run in worst:
         whole = min(by_deadline(run, 60) + 60 for _ in range(3))
         moments = np.linspace(0.05, 0.9, 10) * whole

@@ -14,7 +14,7 @@ from atoll.passes.order import specialise
 from tests import corpus
 from tests.cpu.harness import NATIVE, Trial
 from tests.operators.cases import CASES
-from tests.operators.harness import assert_agree, case, fed, given
+from tests.operators.harness import I32, assert_agree, case, fed, given
 from tests.operators.sweep import FORMS, sweep
 from tests.running import on_reference
 
@@ -83,6 +83,11 @@ def test_any_other_node_in_numpy_gives_one_notice(caplog):
 def test_a_result_of_nothing_is_a_constant():
     each = case("SUM", fed((3, 0)), [1])
     assert each.run(["cpu"])[0].tolist() == [0, 0, 0]
+
+
+def test_a_range_too_long_to_be_a_constant():
+    [counted] = case("RANGE", 7, 7 - 3 * 700_001, -3, out=I32).run(["cpu"])
+    np.testing.assert_array_equal(counted, 7 - 3 * np.arange(700_001))
 
 
 def test_zeros_too_many_to_be_a_constant():

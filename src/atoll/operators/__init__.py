@@ -6,6 +6,7 @@ from atoll.operators import (  # noqa: F401
     audio,
     control,
     conversions,
+    convolutions,
     deferred,
     detection,
     draws,

@@ -126,6 +126,16 @@ class Range(Operator):
         require(math.isfinite(count), refusal)
         return [(math.ceil(count),)]
 
+    def expand(self, node: Node) -> list[Node] | None:
+        """One that is too long to be a constant is counted in rows."""
+        add, (start, _, delta), size = Composer(node), node.operands, node.output.size
+        row = math.isqrt(size) + 1
+        steps = np.arange(row, dtype=np.int32)
+        counted = add("RESHAPE", add("ADD", steps[:, None] * row, steps), [-1])
+        counted = add("CAST", add("SLICE", counted, [0], [size]), out=add.like(start))
+        add("ADD", add("MUL", counted, add("RESHAPE", delta, [])), add("RESHAPE", start, []), out=node.output)
+        return add.nodes
+
     def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         start, _, delta = (value.ravel() for value in inputs)
         return [start + np.arange(node.output.size).astype(start.dtype) * delta]

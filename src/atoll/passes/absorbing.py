@@ -11,7 +11,8 @@ from atoll.graph import Graph, Node, Tensor
 from atoll.graph.graph import live
 from atoll.operators import Composer, is_static, lookup, operator_of
 from atoll.operators.checks import values
-from atoll.operators.products import Conv2D, Product
+from atoll.operators.convolutions import Conv2D
+from atoll.operators.products import Product
 from atoll.passes.rewrites import alike, in_place_of
 
 _AFFINE = ("ADD", "SUB", "MUL", "DIV")

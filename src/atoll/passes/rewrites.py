@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import as_strided
 from atoll.graph import Node, Shape, Tensor
 from atoll.operators import Composer, Selection, is_static, operator_of
 from atoll.operators.assemblies import Concatenation
+from atoll.operators.convolutions import Conv2D
 from atoll.operators.gathers import Gather
-from atoll.operators.products import Conv2D
 from atoll.operators.scatters import ScatterInto
 from atoll.passes.simplifier import Rewrite
 

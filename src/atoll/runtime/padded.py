@@ -18,6 +18,7 @@ from atoll.runtime.stages import BRIEF
 from atoll.sizing import Bounds, evaluated
 
 _REMEMBERED = 1024  # Sets of shapes. Working one out again takes microseconds.
+_AT_ONCE = 1 << 19  # Bytes to copy.
 Part = tuple[slice, ...]
 
 
@@ -166,7 +167,8 @@ class _Workspace:
         reads = list(inputs)
         reads.insert(count, fit.given)
         for at, holder in self._holders:
-            holder[fit.inputs[at]], reads[at] = inputs[at], holder
+            reads[at] = holder
+            _copy(holder[fit.inputs[at]], inputs[at], control)
         if control is not None and control.reserve and padder.charge:
             control.reserve(padder.charge)
         try:
@@ -178,9 +180,9 @@ class _Workspace:
         for at, (part, shape) in enumerate(parts):
             live = results[at].reshape(padder.rooms[at])[part or ...]
             if outputs is None or (out := outputs[at]) is None:
-                results[at] = live.copy().reshape(shape)
-            else:
-                out.reshape(live.shape)[...], results[at] = live, out
+                out = np.empty(shape, live.dtype)
+            results[at] = out
+            _copy(out.reshape(live.shape), live, control)
         del results[given]
         return results
 
@@ -227,6 +229,18 @@ class _Workspace:
             if out is not None and (port.dynamic or not plain):
                 return None
         return fit
+
+
+def _copy(target: np.ndarray, source: np.ndarray, control: Control | None) -> None:
+    """A large array goes in parts, between which the request is attended to."""
+    if source.nbytes <= _AT_ONCE or control is None:
+        target[...] = source
+        return
+    step = _AT_ONCE * len(source) // source.nbytes
+    for start in range(0, len(source), step or 1):
+        control.check()
+        part = slice(start, start + step) if step else start
+        _copy(target[part], source[part], control)
 
 
 def _resized(port: Port, shape: Shape) -> Port:

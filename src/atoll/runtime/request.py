@@ -7,7 +7,7 @@ the scheduler, counts only while such a lock is held, and whoever waits behind i
 
 from __future__ import annotations
 
-from _thread import LockType, allocate_lock, get_ident  # Importing `threading` would slow each start.
+from _thread import LockType, _count, allocate_lock, get_ident  # `threading` would slow each start.
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +19,8 @@ from atoll.records import Record
 from atoll.system.forks import LOOK_SECONDS, MAIN_THREAD
 
 # Python runs signal handlers only between bytecodes, so the main thread leaves generated code this often.
-SIGNAL_INTERVAL = 50_000_000
+# Beside other threads it does so seldom, since it might have to wait for the GIL each time.
+SIGNAL_INTERVAL, SIGNAL_INTERVAL_ALONE = 50_000_000, 600_000
 
 Priority = str | int
 Failure = tuple[type[BaseException], str]  # Not an exception, whose traceback would hold the request.
@@ -123,7 +124,8 @@ class Request(Control):
         while True:
             # `attend_at` is written before the other fields are read, and `wake` writes it after them.
             now, deadline = monotonic_ns(), self.deadline
-            self.attend_at = min(deadline, now + SIGNAL_INTERVAL) if self.interruptible else deadline
+            signals = now + (SIGNAL_INTERVAL if _count() else SIGNAL_INTERVAL_ALONE)
+            self.attend_at = min(deadline, signals) if self.interruptible else deadline
             failure = self.stopped or self.fault
             if failure:
                 raise failure[0](failure[1])

@@ -22,7 +22,7 @@ from atoll.graph.sizes import Size
 from atoll.graph.verify import verify
 
 # Importing these registers their rules.
-from atoll.passes.bounding import flow, folds, layers, moves, recipes, searches, sequences  # noqa: F401
+from atoll.passes.bounding import assemblies, blocks, flow, folds, layers, moves, recipes, searches, sequences  # noqa: F401
 from atoll.passes.bounding.padded import Padded, axes_of
 from atoll.passes.bounding.rules import call
 from atoll.passes.bounding.scope import Scope, Symbols, Untaught

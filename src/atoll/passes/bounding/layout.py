@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from atoll.graph import Tensor
+from atoll.graph import Node, Tensor
 from atoll.graph.sizes import Size, as_size, product
 from atoll.operators import require
 from atoll.passes.bounding.padded import Factors, Padded, axes_of, joined
@@ -194,3 +194,16 @@ def broadcast(scope: Scope, values: Sequence[Padded], skip: int = 0) -> tuple[li
             values[at] = x
         axes.append(values[having[0]].axes[axis] if having else (Size(1),))
     return values, axes
+
+
+def as_output(scope: Scope, x: Padded, output: Tensor) -> Padded:
+    """Rescaled, as a move does if its output is quantized in another way."""
+    if not (output.quantized and x.tensor.quantized) or output.quantization == x.tensor.quantization:
+        return x
+    if any(each.quantization and each.quantization.per_channel for each in (output, x.tensor)):
+        raise Untaught
+    return scope.emit(Node("QUANTIZE", [], [output]), [x], x.axes)[0]
+
+
+def widened(scope: Scope, x: Padded, axis: int) -> Padded:
+    return relabelled(scope, x, [*x.axes[:axis], (Size(1),), *x.axes[axis:]])

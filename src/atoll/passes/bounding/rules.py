@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from atoll import operators
 from atoll.graph import Graph, Node, Tensor
 from atoll.graph.sizes import Size
+from atoll.operators import require
 from atoll.operators.registry import describe
 from atoll.passes.bounding.arithmetic import follow
 from atoll.passes.bounding.padded import Padded
@@ -52,6 +53,11 @@ def integers(x: Padded) -> list[int]:
     if x.tensor.data is None or x.live:
         raise Untaught
     return [int(value) for value in x.tensor.data.flat]
+
+
+def in_rows(count: int, *lists: list[Size]) -> list[tuple[Size, ...]]:
+    require(all(len(each) == count for each in lists), f"each list must hold {count} values")
+    return list(zip(*lists, strict=True))
 
 
 def call(scope: Scope, graph: Graph, arguments: Sequence[Padded]) -> list[Padded]:

@@ -14,6 +14,7 @@ from atoll.devices.fusion.views import View
 
 _LATENCY = 4  # Cycles of one addition.
 _TURNING = 6  # Cycles for a vector that is turned on its way in and out.
+_FAR, _MISS = 2048, 16  # Terms so many bytes apart are not fetched ahead, and a vector takes so many cycles.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Prefix(Kernel):
     def cycles(self, target: type[Vectors], views: Sequence[View]) -> float:
         (walk, turns), shape = self._walk(target.lanes, views), views[-1].shape
         each = _TURNING if turns else max(_LATENCY * walk.lanes / walk.length, 1.5)
+        if abs(views[0].strides[-1]) * views[0].dtype.itemsize >= _FAR:
+            each = max(each, _MISS)
         return walk.vectors(shape[:-1]) * shape[-1] * each
 
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
