@@ -119,7 +119,7 @@ def _input(tensor: Tensor, shape: Shape) -> Tensor:
         raise ModelError(
             f"the input {tensor.name!r} holds strings, handles or lists; atoll runs only numbers"
         )
-    signature = _signature(tensor, shape)
+    signature = () if tensor.dynamic and tensor.signature == () else _signature(tensor, shape)  # Of any rank.
     return replace(blank(tensor), shape=shape, signature=signature, maximum=tensor.maximum, dynamic=False)
 
 

@@ -32,7 +32,7 @@ def test_attention_over_a_convolution_serves_every_batch_and_length():
 
 def test_a_recipe_that_needs_a_size_as_a_number_gets_a_program_for_each():
     model = parsed(
-        "repeat (float[n] x) => (float[m] y) { y = Resize (x, , scales) }", scales=np.float32([1.5])
+        "repeat (float[n] x) => (float[m] y) { y = Resize (x, , scales) }", scales=np.float32([1.3])
     )
     net = assert_as_peer(model, *({"x": floats(size)} for size in (1, 4, 7)), cache=False)
     assert not open_instances(net)

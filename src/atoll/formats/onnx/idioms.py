@@ -1,13 +1,32 @@
-"""Operators that a file writes out as several, where the one is more exact."""
+"""Operators that a file writes out as several, where the one is more exact or takes more."""
 
 from __future__ import annotations
 
-from atoll.graph import Node
+from atoll.graph import Node, Tensor
 
 _LOG_SOFTMAX = [f"onnx.{name}" for name in ("ReduceMax", "Sub", "Exp", "ReduceSum", "Log", "Sub")]
 
 
-def gather_log_softmax(nodes: list[Node]) -> None:
+class Idioms:
+    def __init__(self) -> None:
+        self._splits: dict[Tensor, Node] = {}
+
+    def note(self, nodes: list[Node]) -> None:
+        """The last node is new, and is replaced if it ends an idiom. The others are left for dead."""
+        last = nodes[-1]
+        if last.operator == "onnx.SplitToSequence" and len(last.operands) == 2:
+            self._splits[last.output] = last
+        elif last.operator == "onnx.SequenceAt" and len(last.operands) == 2:
+            rows, position = last.operands
+            if (split := self._splits.get(rows)) and position.data is not None:
+                nodes[-1] = Node(
+                    "onnx.SplitPart", [position, *split.inputs], last.outputs, {**split.attributes}
+                )
+        elif last.operator == "onnx.Sub":
+            _gather_log_softmax(nodes)
+
+
+def _gather_log_softmax(nodes: list[Node]) -> None:
     """If the last nodes spell it. Their sum would round the smallest logarithms to zero."""
     if [node.operator for node in nodes[-6:]] != _LOG_SOFTMAX:
         return

@@ -12,7 +12,7 @@ from atoll.errors import ModelError
 from atoll.formats.onnx import mappings, schemas, tensors  # noqa: F401
 from atoll.formats.onnx.control import CONTROL
 from atoll.formats.onnx.draws import DRAWS, drawn
-from atoll.formats.onnx.idioms import gather_log_softmax
+from atoll.formats.onnx.idioms import Idioms
 from atoll.formats.onnx.mapping import STANDARD, Mapped, TypeRule
 from atoll.formats.onnx.scopes import Namespace, Refused, Typed, literal
 from atoll.formats.onnx.tensors import Unsupported, text
@@ -42,7 +42,7 @@ class NodeReader:
         self.lacking: set[str] = set()
         self._files = files
         self._functions = {(domain_of(f.domain), text(f.name), f.overload): f for f in model.functions}
-        self._count = 0
+        self._count, self._idioms = 0, Idioms()
 
     def graph(self, proto: onnx.GraphProto, scope: Namespace, inputs: Sequence[Typed]) -> list[Typed]:
         """A subgraph's outputs, given its inputs."""
@@ -107,6 +107,8 @@ class NodeReader:
         if name == "Constant":
             require(len(attributes) == 1, "it needs one value")
             return [self._constant(next(iter(attributes.values())), scope.prefix + names[0], scope)]
+        if name == "SequenceEmpty":
+            return [literal([], attributes["dtype"].i if "dtype" in attributes else TensorProto.FLOAT)]
         if name in _OPTIONALS:  # A value that is there is a tensor, since there are no others.
             given = inputs[0] if inputs else None
             return [literal(given is not None, TensorProto.BOOL) if name == "OptionalHasElement" else given]
@@ -181,7 +183,7 @@ class NodeReader:
         while operands and operands[-1] is None:
             operands.pop()
         scope.nodes.append(Node(operator.name, operands, [each.tensor for each in results], values))
-        gather_log_softmax(scope.nodes)
+        self._idioms.note(scope.nodes)
         return [*results, *[None] * (wanted - len(names))]
 
     def _constant(self, attribute: AttributeProto, name: str, scope: Namespace) -> Typed:
@@ -217,7 +219,7 @@ def _version(scope: Namespace) -> int:
 def _is_built_in(schema: onnx.defs.OpSchema) -> bool:
     """Whether an operator needs no mapping."""
     has_function = schema.has_function or schema.has_context_dependent_function
-    return schema.name in ("Constant", *CONTROL, *_OPTIONALS) or has_function
+    return schema.name in ("Constant", "SequenceEmpty", *CONTROL, *_OPTIONALS) or has_function
 
 
 def _exceeds(proto: NodeProto, operator: Mapped) -> bool:
@@ -242,6 +244,8 @@ def _attributes(proto: NodeProto, scope: Namespace) -> dict[str, AttributeProto]
     found = {}
     for attribute in proto.attribute:
         name = text(attribute.name)
+        if name.startswith("__"):  # A tool's own note.
+            continue
         if not attribute.ref_attr_name:
             found[name] = attribute
         elif (given := scope.arguments.get(text(attribute.ref_attr_name))) is not None:

@@ -57,7 +57,10 @@ def read(data: bytes | memoryview, files: Mapping[str, memoryview]) -> SavableMo
                 model.outputs.append(outputs[name])
         except Unsupported as error:
             reader.lacking.add(str(error))
-    if reader.lacking:
+    # What no output depends on does no harm.
+    if len(model.outputs) < len(proto.graph.output) or any(
+        text(port.name) in scope.refused for port in proto.graph.input
+    ):
         raise ModelError(f"the model uses what atoll does not have: {', '.join(sorted(reader.lacking))}")
     require(model.outputs, "the model has no outputs")
 

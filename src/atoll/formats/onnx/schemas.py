@@ -43,6 +43,7 @@ _OPEN: dict[str, tuple[tuple[int, ...], int]] = {
     "QuantizeLinear": ((2,), TensorProto.UINT8),
     "RandomNormalLike": ((0,), 0),
     "RandomUniformLike": ((0,), 0),
+    **dict.fromkeys(("ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SplitToSequence"), ((0,), 0)),
 }
 
 

@@ -299,7 +299,7 @@ class Traced:
         """A negative margin crops. Quantized values are padded with a real zero."""
         pairs = [[max(margin, 0) for margin in margins.get(axis, (0, 0))] for axis in range(self.rank)]
         x = self
-        if any(pair != [0, 0] for pair in pairs):
+        if any(varies(margin) or margin for pair in pairs for margin in pair):
             value = x.beside(fill).single()
             x = x.apply("PAD", pairs) if value.holds(0) else x.apply("PADV2", pairs, value)
         for axis, (before, after) in margins.items():
@@ -318,6 +318,11 @@ class Traced:
 
     def __matmul__(self, other: object) -> Traced:
         return self.apply("BATCH_MATMUL", self.beside(other))
+
+
+def varies(*sizes: int) -> bool:
+    """Whether any is a stand-in. Asking one whether it is zero ties the program to the answer."""
+    return not all(isinstance(size, int | np.integer) for size in sizes)
 
 
 def join(values: Sequence[Traced], axis: int) -> Traced:

@@ -45,7 +45,9 @@ def concatenation(scope: Scope, node: Node, *given: Padded) -> Padded:
         places = scope.op("RESHAPE", scope.counting(total.full), [-1, *[1] * (first.rank - axis - 1)])
         before = scope.op("LESS", places, scope.scalar(first.shape[axis]), dtype=np.bool_)
         inputs = [before, layout.refitted(scope, old, axis, total), new]
-        return scope.emit(Node("SELECT_V2", [], [node.output]), inputs, first.resized(axis, total))[0]
+        [longer] = scope.emit(Node("SELECT_V2", [], [node.output]), inputs, first.resized(axis, total))
+        scope.appended[longer.tensor] = old.tensor, new.tensor
+        return longer
     [whole] = scope.emit(node, values, first.resized(axis, Size(total.full)))
     places = counting = scope.counting(total.full)
     end = Size(0)

@@ -61,11 +61,13 @@ def branch(scope: Scope, node: Node, condition: Padded, *given: Padded) -> list[
         raise Untaught
     if (known := condition.tensor.data) is not None:
         return call(scope, subgraph(node, "then" if known.item() else "else"), given)
+    if _guards_a_squeeze(scope, node, condition.tensor):
+        return call(scope, subgraph(node, "else"), given)
     inputs = [condition.tensor, *(x.tensor for x in given), *scope.values.values()]
     inners = {
         role: _Inner(scope, given, scope.values, len(scope.shared.capacities)) for role in ("then", "else")
     }
-    results = [inner.plain(node, role) for role, inner in inners.items()]
+    results = [inner.call(node, role) for role, inner in inners.items()]
     symbols: dict[tuple[Size, ...], Size] = {}
     for position, pair in enumerate(zip(*results, strict=True)):
         if pair[0].rank != pair[1].rank:
@@ -73,23 +75,42 @@ def branch(scope: Scope, node: Node, condition: Padded, *given: Padded) -> list[
         axes = list(pair[0].axes)
         for axis in (axis for axis in range(len(axes)) if axes[axis] != pair[1].axes[axis]):
             if (sizes := tuple(x.shape[axis] for x in pair)) not in symbols:
-                room, truth = (
-                    max(size.full for size in sizes),
-                    scope.op("RESHAPE", condition, np.zeros(0, np.int32)),
-                )
-                chosen = scope.select(truth, *map(scope.scalar, sizes))
-                symbols[sizes] = symbol = scope.bind(scope.new_symbol(room, room, room), chosen)
+                room = max(size.full for size in sizes)
+                symbols[sizes] = symbol = scope.new_symbol(room, room, room)
                 for inner, size in zip(inners.values(), sizes, strict=True):
                     inner.scope.values[min(symbol.symbols)] = inner.scope.scalar(size)
             axes[axis] = (symbols[sizes],)
         for inner, side in zip(inners.values(), results, strict=True):
             side[position] = _with_room(inner.scope, side[position], axes)
-    graphs = {
-        role: inner.graph([x.tensor for x in side], role)
-        for (role, inner), side in zip(inners.items(), results, strict=True)
-    }
-    outputs = _flow(scope, node, inputs, node.outputs, **graphs)
-    return [scope.held(tensor, x.axes) for tensor, x in zip(outputs, results[0], strict=True)]
+    # Each branch also gives the sizes that either takes from the data, and whether its checks have held.
+    own = [number for inner in inners.values() for number in inner.scope.needed]
+    checked = any(inner.scope.checks for inner in inners.values())
+    graphs = {}
+    for (role, inner), side in zip(inners.items(), results, strict=True):
+        report = [inner.scope.needed.get(number) or scope.constant(0) for number in own]
+        report += [inner.scope.all_of(inner.scope.checks)] * checked
+        graphs[role] = inner.graph([*(x.tensor for x in side), *report], role)
+    outputs = _flow(scope, node, inputs, [*node.outputs, *report], **graphs)
+    scope.checks += outputs[len(node.outputs) + len(own) :]
+    for number, value in zip(own, outputs[len(node.outputs) :], strict=False):
+        scope.bind(Size.symbol(number, 0, scope.shared.capacities[number]), value)
+    for sizes, symbol in symbols.items():
+        truth = scope.op("RESHAPE", condition, np.zeros(0, np.int32))
+        scope.bind(symbol, scope.select(truth, *map(scope.scalar, sizes)))
+    return [scope.held(tensor, x.axes) for tensor, x in zip(outputs, results[0], strict=False)]
+
+
+def _guards_a_squeeze(scope: Scope, node: Node, condition: Tensor) -> bool:
+    """PyTorch squeezes an axis only if its size is 1. That changes the rank, so it is compiled apart."""
+    maker = scope.makers.get(condition)
+    if not maker or maker.operator != "EQUAL" or maker.input(0) not in scope.known:
+        return False
+    [size, *_], one = scope.known[maker.input(0)].flat, maker.input(1).data
+    squeezes = any(each.operator == "SQUEEZE" for each in subgraph(node, "then").nodes)
+    if not squeezes or one is None or one.item() != 1 or size.full < 2:
+        return False
+    scope.at_least(size, 2)
+    return True
 
 
 def _with_room(scope: Scope, x: Padded, axes: list[Factors]) -> Padded:
@@ -106,22 +127,25 @@ def _with_room(scope: Scope, x: Padded, axes: list[Factors]) -> Padded:
 def loop(scope: Scope, node: Node, *given: Padded) -> list[Padded]:
     """Each attempt at the body may show that more axes change, until they all have symbols."""
     shared, growing = scope.shared, set[tuple[int, int]]()
-    own, guards = len(shared.capacities), dict(shared.guards)
+    own, guards, starts = len(shared.capacities), dict(shared.guards), list(given)
     while True:
         del shared.capacities[own:]
         shared.guards = dict(guards)
-        values, symbols, sizes = list(given), {}, dict(scope.values)
+        values, symbols, sizes = list(starts), {}, dict(scope.values)
         for position, axis in sorted(growing):
             x = layout.compact(scope, values[position], axis)
             start = x.shape[axis]
             symbol = symbols[position, axis] = scope.new_symbol(_USUAL_TURNS, least=start.full)
             sizes[min(symbol.symbols)] = scope.scalar(start)
-            first = layout.refitted(scope, x, axis, Size(symbol.full))
+            first = _with_room(scope, x, list(x.resized(axis, Size(symbol.full))))
             values[position] = Padded(first.tensor, first.resized(axis, symbol))
         body = _Inner(scope, values, sizes, own)
         results = body.call(node, "body")
-        if [x.rank for x in results] != [x.rank for x in values]:
-            raise Untaught
+        if unlike := [at for at, x in enumerate(values) if x.rank != results[at].rank]:
+            for at in unlike:
+                starts[at] = _no_rows(scope, starts[at], results[at], own)
+                growing.add((at, 0))
+            continue
         changed = {
             (position, axis)
             for position, (before, after) in enumerate(zip(values, results, strict=True))
@@ -131,6 +155,14 @@ def loop(scope: Scope, node: Node, *given: Padded) -> list[Padded]:
         if changed <= growing:
             return _closed(scope, node, body, values, results, symbols, sizes, own)
         growing |= changed
+
+
+def _no_rows(scope: Scope, start: Padded, rows: Padded, own: int) -> Padded:
+    """A list starts as an empty vector, and a turn shows the shape of its rows."""
+    if start.tensor.shape != (0,) or rows.rank < 2 or max(product(rows.shape[1:]).symbols, default=-1) >= own:
+        raise Untaught
+    empty = np.empty((0, *rows.tensor.shape[1:]), rows.tensor.dtype)
+    return Padded(scope.constant(empty, rows.tensor.quantization), (*start.axes, *rows.axes[1:]))
 
 
 def _closed(
@@ -151,9 +183,16 @@ def _closed(
         needed[number] = inner.scalar(x.shape[axis])
         size = smaller(x.shape[axis], symbol.full)
         following[number] = inner.scalar(size)
-        results[position] = layout.refitted(
-            inner, x, axis, size if size.full == symbol.full else Size(symbol.full)
-        )
+        size = size if size.full == symbol.full else Size(symbol.full)
+        old, step = inner.appended.get(x.tensor, (None, None))
+        if old is body.values[position].tensor:  # In place, so that a turn does not copy all the steps.
+            corner = inner.op(
+                "PACK", *(inner.scalar(symbol if each == axis else 0) for each in range(x.rank))
+            )
+            updated = inner.op("DYNAMIC_UPDATE_SLICE", old, step, corner)
+            results[position] = Padded(updated, x.resized(axis, size))
+        else:
+            results[position] = layout.refitted(inner, x, axis, size)
     capacities = scope.shared.capacities
     fits = [
         inner.op("LESS_EQUAL", value, capacities[number], dtype=np.bool_) for number, value in needed.items()

@@ -67,6 +67,7 @@ class Scope:
         self.checks: list[Tensor] = []  # The graph is right if all are true.
         self.known: dict[Tensor, np.ndarray] = {}  # The values of small tensors, as sizes.
         self.makers: dict[Tensor, Node] = {}
+        self.appended: dict[Tensor, tuple[Tensor, Tensor]] = {}  # What is another tensor and one more step.
         self.origins: tuple[int, ...] = ()
         self._scalars: dict[Size, Tensor] = {}
         self._extents: dict[Tensor, tuple[Extent, ...]] = {}

@@ -13,6 +13,7 @@ from atoll.operators import operator_of, require
 from atoll.operators.checks import axis_of
 from atoll.operators.gathers import Gather, GatherElements, OneHot
 from atoll.operators.scatters import ScatterInto
+from atoll.operators.suppression import Suppress
 from atoll.passes.bounding import layout
 from atoll.passes.bounding.arithmetic import sizes_in
 from atoll.passes.bounding.padded import Padded, axes_of
@@ -121,6 +122,19 @@ def scatter_into(scope: Scope, node: Node, x: Padded, indices: Padded, updates: 
     wider = layout.refitted(scope, x, axis, Size(spare + 1))
     [result] = scope.emit(node, [wider, places, updates], wider.axes)
     return layout.refitted(scope, result, axis, size)
+
+
+@teaches("SUPPRESS", knows="limit")
+def suppression_by_sets(
+    scope: Scope, node: Node, corners: Padded, scores: Padded, settings: Padded
+) -> list[Padded]:
+    fixed(scores.shape[-2], *settings.shape)
+    pairs = [(x, x.rank - 1) for x in (corners, scores)]
+    corners, scores = (layout.compact(scope, x, x.rank - 1) for x in layout.alike(scope, pairs))
+    (corners, scores), sets = layout.broadcast(scope, [corners, scores], skip=2)
+    limit = min(operator_of(node, Suppress).limit, scores.tensor.shape[-1])
+    inputs = [scope.masked(corners), scope.masked(scores, fill=-math.inf), settings]
+    return scope.emit(node, inputs, *[[*sets, (Size(limit),)]] * 2, limit=limit)
 
 
 @teaches("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")

@@ -9,7 +9,7 @@ import numpy as np
 from atoll.formats.onnx.mapping import Integers, maps
 from atoll.formats.onnx.mappings import windows
 from atoll.formats.onnx.mappings.windows import AutoPad, Slide
-from atoll.formats.onnx.values import Traced, join
+from atoll.formats.onnx.values import Traced, join, varies
 from atoll.graph import Quantization, Tensor
 from atoll.operators import require
 
@@ -29,7 +29,7 @@ def convolve(
     image, filters, found = windows.as_image(x), windows.as_image(w), windows.of_image(found)
     settings = windows.stride_attributes(found)
     settings |= {f"dilation_{n}_factor": each.dilation for n, each in zip("whd", found[::-1], strict=False)}
-    padded = any(slide.margins != (0, 0) for slide in found)
+    padded = any(varies(*slide.margins) or any(slide.margins) for slide in found)
     # Where the stride is 1, whether the padding is SAME does not depend on the size.
     settings["padding"] = "SAME" if padded and all(slide == slide.same() for slide in found) else "VALID"
     if settings["padding"] == "VALID":

@@ -185,7 +185,7 @@ def hard_sigmoid(x: Traced, *, alpha: float = 0.2, beta: float = 0.5) -> Traced:
     return (x * alpha + beta).apply("RELU_0_TO_1")
 
 
-@maps("ThresholdedRelu")
+@maps("ThresholdedRelu", types=(0,))  # It was experimental before opset 10.
 def thresholded_relu(x: Traced, *, alpha: float = 1.0) -> Traced:
     return (x > alpha).choose(x, 0)
 

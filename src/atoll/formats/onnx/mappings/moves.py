@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from atoll.formats.onnx.mapping import FLOAT32, Integers, maps
+from atoll.formats.onnx.mapping import FLOAT32, MICROSOFT, Integers, maps
 from atoll.formats.onnx.values import Traced, common, join
 from atoll.operators import checks, require
 
@@ -21,12 +21,6 @@ maps("Tile", sees_quantization=True)(lambda x, counts: x.apply("TILE", counts.in
 # The reader's own, for the model's outputs and for loops.
 maps("Output")(lambda x: x)
 maps("Scalar")(Traced.single)
-
-
-@maps("Append")
-def append(rows: Traced, row: Traced) -> Traced:
-    """A list starts as an empty vector, since nobody knows the shape of its rows yet."""
-    return row.unsqueeze(0) if rows.shape == (0,) else join([rows, row.unsqueeze(0)], 0)
 
 
 @maps("Oriented")
@@ -105,6 +99,7 @@ def eye_like(x: Traced, *, k: int = 0, result: np.dtype = FLOAT32) -> Traced:
 
 
 @maps("Trilu")
+@maps("Trilu", domain=MICROSOFT)
 def trilu(x: Traced, k: Traced | None = None, *, upper: bool = True) -> Traced:
     rows, columns = x.shape[-2:]
     diagonal = x.arange(columns, np.int64) - x.arange(rows, np.int64).unsqueeze(1)
@@ -149,7 +144,8 @@ def slice_of(
     rows = zip(along, given, ends.integers(), steps.integers() if steps else [1] * len(given), strict=True)
     for axis, start, stop, step in rows:
         # Unlike Python's, a backward slice that starts before the first element still takes that.
-        start = max(start, -x.shape[axis]) if step < 0 else start
+        if step < 0:
+            start, stop = max(start, -x.shape[axis]), max(stop, -x.shape[axis] - 1)
         bounded = (min(max(each, -_FARTHEST), _FARTHEST) for each in (start, stop, step))
         begins[x.axis(axis)], stops[axis], strides[axis] = bounded
     return x.apply("STRIDED_SLICE", begins, stops, strides)

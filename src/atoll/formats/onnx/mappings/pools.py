@@ -10,7 +10,7 @@ import numpy as np
 from atoll.formats.onnx.mapping import Integers, maps
 from atoll.formats.onnx.mappings import windows
 from atoll.formats.onnx.mappings.windows import AutoPad, Slide
-from atoll.formats.onnx.values import Traced, stack
+from atoll.formats.onnx.values import Traced, stack, varies
 from atoll.operators import require
 
 maps("GlobalAveragePool")(lambda x: over_all(x, "MEAN"))
@@ -22,7 +22,7 @@ def over_all(x: Traced, operator: str) -> Traced:
 
 
 def _native(x: Traced, found: list[Slide]) -> bool:
-    inside = all(0 <= margin < each.taps for each in found for margin in each.margins)
+    inside = all(not varies(margin) and 0 <= margin < each.taps for each in found for margin in each.margins)
     return len(found) <= 2 and x.dtype != np.float64 and inside and all(each.dilation == 1 for each in found)
 
 
@@ -48,7 +48,9 @@ def averaged(x: Traced, found: list[Slide], count_include_pad: bool) -> Traced:
         )
         x = x.pad({axis: (each.before, each.after) for axis, each in enumerate(found, 2)})
         found = [each._replace(size=n, before=0, after=0) for each, n in zip(found, x.shape[2:], strict=True)]
-    if _native(x, found):
+    # atoll's own counts the real elements of each window by the whole size.
+    counted = any(varies(each.size) and (varies(*each.margins) or any(each.margins)) for each in found)
+    if _native(x, found) and not counted:
         return _pooled("AVERAGE_POOL_2D", x, found)
     return _sums(x, found) / _sums(x.full([1, 1, *x.shape[2:]], 1), found)
 

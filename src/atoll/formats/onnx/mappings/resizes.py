@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from functools import reduce
 from typing import Literal, NamedTuple
 
@@ -10,8 +11,10 @@ import numpy as np
 
 from atoll.formats.onnx.mapping import Integers, maps
 from atoll.formats.onnx.mappings import windows
-from atoll.formats.onnx.values import Traced
+from atoll.formats.onnx.values import Traced, varies
 from atoll.operators import require
+
+_FINEST = 1024  # The largest denominator of a scale that serves a size that varies.
 
 Mode = Literal["nearest", "linear", "cubic"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -44,27 +47,27 @@ class Stretch(NamedTuple):
         """Where each output lies in the input."""
         at, last = x.arange(self.outputs, np.float32), self.size - 1
         if placement == "tf_crop_and_resize":
-            if self.outputs == 1:
+            if self.outputs <= 1:
                 return at + (self.start + self.end) * last / 2
             return at * ((self.end - self.start) * last) / (self.outputs - 1) + self.start * last
         if placement == "align_corners":
             return at * last / at.beside(self.outputs - 1).at_least(1)
-        if placement == "asymmetric" or (placement == "pytorch_half_pixel" and self.outputs == 1):
-            return at / self.scale
-        shift = (self.size - self.outputs / self.scale) / 2 if placement == "half_pixel_symmetric" else 0
-        return (at + 0.5) / self.scale + (0 if placement == "tf_half_pixel_for_nn" else shift - 0.5)
+        size, outputs = at.beside(self.size), at.beside(self.outputs)
+        scale = self.given or self.ratio or outputs / size
+        if placement == "asymmetric" or (placement == "pytorch_half_pixel" and self.outputs <= 1):
+            return at / scale
+        shift = (size - outputs / scale) / 2 if placement == "half_pixel_symmetric" else 0
+        return (at + 0.5) / scale + (0 if placement == "tf_half_pixel_for_nn" else shift - 0.5)
 
 
 def _scaled(size: int, scale: float, start: float = 0.0, end: float = 1.0) -> Stretch:
     require(0 < scale < 2**31, f"cannot resize by {scale}")
     if scale.is_integer():
         return Stretch(size, size * int(scale), None, start, end, scale)
-    if (
-        not isinstance(size, int)
-        and scale * (count := round(1 / scale)) >= 1
-        and np.float32(1 / count) == scale
-    ):
-        return Stretch(size, size // count, scale, start, end)
+    above, below = Fraction(scale).limit_denominator(_FINEST).as_integer_ratio()
+    simple = 0 < above <= 16 and scale * below >= above and np.float32(above / below) == scale
+    if simple and varies(size):
+        return Stretch(size, size * above // below, scale, start, end)
     outputs = int(np.float32(int(size)) * np.float32(scale))
     exact = outputs and np.float32(outputs / size) == np.float32(scale)
     return Stretch(size, outputs, None if exact else scale, start, end)
@@ -119,7 +122,7 @@ def resize(
 
     y = x.labelled(None)
     y = y if y.is_float or mode == "nearest" else y.cast(np.float32)
-    for axis, stretch in stretches.items():
+    for axis, stretch in sorted(stretches.items(), reverse=True):  # The last pass then reads whole rows.
         at = stretch.positions(x, placement)
         if mode == "nearest":
             rounding: Rounding = "ceil" if version < 11 and stretch.scale < 1 else nearest_mode
@@ -145,8 +148,8 @@ def _native(
         return None
     if any(each.given or each.outputs == 0 or each.size == 0 for each in stretches.values()):
         return None
-    varying = [each for each in stretches.values() if not isinstance(each.size, int)]
-    if varying and (placement == "align_corners" or any(each.outputs % each.size != 0 for each in varying)):
+    varying = [each for each in stretches.values() if varies(each.size, each.outputs)]
+    if varying and (placement == "align_corners" or not all(map(_always_whole, varying))):
         return None
     centred = placement in ("half_pixel", "half_pixel_symmetric") or (
         placement == "pytorch_half_pixel" and all(each.outputs != 1 for each in stretches.values())
@@ -170,6 +173,11 @@ def _native(
     image, size = (x, shape[1:3]) if last else (windows.as_image(x), [1, *shape[2:]][-2:])
     y = image.apply(operator, size, align_corners=placement == "align_corners", half_pixel_centers=centred)
     return y if last else windows.from_image(y, x.rank)
+
+
+def _always_whole(stretch: Stretch) -> bool:
+    """A factor that is whole only at some sizes would give the others a program each."""
+    return bool(stretch.ratio) or any(stretch.outputs == stretch.size * factor for factor in range(1, 33))
 
 
 def _rounded(at: Traced, rounding: Rounding) -> Traced:

@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from atoll.formats.onnx.mapping import Integers, maps
+from atoll.formats.onnx.mapping import MICROSOFT, Integers, maps
 from atoll.formats.onnx.mappings import windows
 from atoll.formats.onnx.mappings.products import matmul
 from atoll.formats.onnx.mappings.resizes import kernel
@@ -51,6 +51,7 @@ def _reflected(at: Traced, low: float, high: float) -> Traced:
 
 
 @maps("GridSample")
+@maps("GridSample", domain=MICROSOFT)
 def grid_sample(
     x: Traced,
     grid: Traced,

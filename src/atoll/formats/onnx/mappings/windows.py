@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from atoll.formats.onnx.mapping import Integers
-from atoll.formats.onnx.values import Traced
+from atoll.formats.onnx.values import Traced, varies
 from atoll.graph.limits import MAX_PADDED
 from atoll.operators import require
 
@@ -49,6 +49,8 @@ class Slide(NamedTuple):
 
     def ceiled(self) -> Slide:
         """No window starts in the padding after the input."""
+        if varies(self.size) and self.after + self.stride <= self.span:
+            return self._replace(extra=self.stride - 1)  # Enough for every size.
         longer = self._replace(extra=-(self.before + self.size + self.after - self.span) % self.stride)
         return longer if (longer.outputs - 1) * self.stride < self.size + self.before else self
 
