@@ -36,6 +36,8 @@ def test_every_product_stops_early(name):
     products = [launch for launch in found if isinstance(launch.kernel, Dot)]
     assert len(products) >= 4
     assert [launch.label for launch in products if not launch.stops] == []
+    masks = [launch for launch in found if launch.label == "SELECT_V2"]
+    assert all(launch.stops for launch in masks if launch.views[-1].size > MOST)
     along = [each for each in found if isinstance(each.kernel, Reduction) and "SOFTMAX" in each.label]
     along += [launch for launch in products if "BATCH_MATMUL" in launch.label][-1:]
     assert all(max(stop.axis for stop in each.stops) >= len(each.views[-1].shape) for each in along)

@@ -17,7 +17,6 @@ import numpy as np
 
 from atoll.errors import ModelError
 from atoll.graph import Graph, Tensor
-from atoll.graph.graph import live
 from atoll.graph.sizes import Size
 from atoll.graph.verify import verify
 
@@ -86,7 +85,7 @@ class Bounder:
         outputs += [report, *(x.tensor for x in results[kept:])]
         inputs = [x.tensor for x in arguments]
         inputs.insert(count, given)
-        bounded = Graph(inputs, outputs, live(scope.simplifier.nodes, outputs), graph.name, graph.states)
+        bounded = Graph(inputs, outputs, scope.nodes(outputs), graph.name, graph.states)
         verify(bounded)
         self.bounds = _bounds(scope.shared, len(symbols), results[:kept], room, report.size)
         return bounded

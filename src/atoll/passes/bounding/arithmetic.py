@@ -21,6 +21,8 @@ from atoll.passes.bounding.scope import LARGEST, USUAL_ROOM, Scope, Untaught
 
 _SMALL = 64  # Elements.
 _LONGEST = 2000  # Characters of a size, which otherwise could double with each node.
+# The first room for a total of counts, which saves a speech model a second compile.
+_EACH_COUNT, _MOST_GUESSED, _DEEPEST = 4, 2048, 12
 _EXACT_FLOAT = 2**24
 _EXACT: dict[str, Callable[..., Size]] = {
     "ADD": operator.add,
@@ -87,9 +89,21 @@ def _from_data(scope: Scope, tensor: Tensor, usual: int) -> Sizes:
     if found is None:
         flat = scope.op("RESHAPE", tensor, [-1])
         values = [scope.op("SLICE", flat, [place], [1]) for place in range(tensor.size)]
+        usual = max(usual, min(_EACH_COUNT * _counts_added(scope, tensor), _MOST_GUESSED))
         found = array_of([scope.bind(scope.new_symbol(usual), value) for value in values], tensor.shape)
     scope.known[tensor] = found
     return found
+
+
+def _counts_added(scope: Scope, tensor: Tensor) -> int:
+    """If it is a total, as a length is of predicted durations, how many terms that has. Otherwise 0."""
+    for _ in range(_DEEPEST):
+        if (node := scope.makers.get(tensor)) is None:
+            break
+        if node.operator in ("SUM", "CUMSUM"):
+            return node.input(0).size
+        tensor = next((each for each in node.operands if each.data is None), tensor)
+    return 0
 
 
 def _builds_a_shape(scope: Scope, node: Node) -> bool:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from atoll.graph import Graph, Node, Tensor
-from atoll.graph.graph import live
 from atoll.graph.sizes import Size, product, smaller
 from atoll.operators import require
 from atoll.operators.control import subgraph
@@ -37,7 +36,7 @@ class _Inner:
         return self.inputs[-1]
 
     def graph(self, outputs: Sequence[Tensor], name: str) -> Graph:
-        return Graph(self.inputs, list(outputs), live(self.scope.simplifier.nodes, list(outputs)), name)
+        return Graph(self.inputs, list(outputs), self.scope.nodes(outputs), name)
 
     def plain(self, node: Node, role: str) -> list[Padded]:
         """As `call`, where there is no way to report a size that does not fit."""

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from atoll.errors import ModelError
 from atoll.graph import Node, Quantization, Tensor
+from atoll.graph.graph import live
 from atoll.graph.limits import MAX_CAPACITY
 from atoll.graph.sizes import Size, as_size, product
 from atoll.graph.tensor import Extent, Filling
@@ -23,6 +24,7 @@ from atoll.passes.rewrites import REWRITES
 from atoll.passes.simplifier import Budget, Simplifier, blank
 
 USUAL_ROOM = 64  # The first capacity of a size from the data.
+_EARLY = 1 << 16  # Elements that may be made long before they are used.
 LARGEST = 2**31 - 1
 _OPERATORS = {"+": "ADD", "*": "MUL", "//": "FLOOR_DIV", "min": "MINIMUM", "max": "MAXIMUM"}
 
@@ -121,6 +123,23 @@ class Scope:
         return list(dict.fromkeys(each.size for extents in self._extents.values() for each in extents))
 
     # Nodes.
+
+    def nodes(self, outputs: Sequence[Tensor]) -> list[Node]:
+        """Those that the outputs need, with all that follows from sizes alone as early as it can be.
+
+        A kernel can stop only at a size that is worked out before it.
+        """
+        places = dict.fromkeys(self.values.values(), -1)  # For each such tensor, the node that it follows.
+        keys = {}
+        for place, node in enumerate(live(self.simplifier.nodes, list(outputs))):
+            given = [tensor for tensor in node.operands if tensor.data is None]
+            if given and all(t in places for t in given) and sum(t.size for t in node.outputs) <= _EARLY:
+                keys[node] = max(places[tensor] for tensor in given), place
+                places.update(dict.fromkeys(node.outputs, keys[node][0]))
+            else:
+                keys[node] = place, place
+                places.update((tensor, place) for tensor in node.outputs if tensor in places)
+        return sorted(keys, key=keys.__getitem__)
 
     def emit(
         self, node: Node, inputs: Sequence[object], *axes: Sequence[Factors], **attributes: object
