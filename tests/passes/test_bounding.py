@@ -16,6 +16,7 @@ from tests.passes.varying import MODELS, MOST, SIZES, compare, open_instances, r
 from tests.running import on_defaults, on_reference
 
 QUICK = ("moves",)
+FIRST_SEED = int(os.environ.get("ATOLL_FUZZ_SEED", 0))
 
 
 def check(name, **settings):
@@ -33,7 +34,7 @@ def test_one_program_serves_every_size(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ATOLL_FUZZ_MODELS", 6))))
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + int(os.environ.get("ATOLL_FUZZ_MODELS", 6))))
 def test_random_models(seed):
     graph, shapes = random_model(seed)
     compare(graph, shapes, [MOST - 1, MOST, 17, 8, 5, 1], threads=1 + seed % 2)

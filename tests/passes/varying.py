@@ -188,6 +188,9 @@ def long_folds(b, x):
     return [
         *(b.node(name, y, axes) for name in ("SUM", "REDUCE_MAX") for y, axes in ((x, [1, 2]), (rows, [3]))),
         b.node("REDUCE_MIN", x, [2]),
+        b.argmax(rows),
+        *(b.node("CUMSUM", y, axis, exclusive=axis == 2) for y, axis in ((x, 2), (rows, 3), (x, 3))),
+        *b.several("TOPK_V2", x, 2),
         b.node("REDUCE_ANY", b.node("GREATER", rows, 2.0), [3]),
         b.node("CONV_2D", x, steps, np.zeros(4, np.float32), padding="SAME"),
         b.depthwise_conv2d(x, weights(1, 3, 5, 4), stride=(1, 2), dilation=1),
@@ -322,7 +325,28 @@ def random_model(seed):
         step = number(2) * (-1) ** number(2)
         return b.node("STRIDED_SLICE", x, [0, 0], [0, 0], [1, step], begin_mask=3, end_mask=3)
 
+    def narrow(x, pair):
+        steps = b.constant(np.rint(weights(8, *pair(number(3)), 8) * 100).astype(np.int8), scale=0.01)
+        x = b.node("ROUND", b.multiply(x, 8.0))  # So that no rounding of a sum moves a whole step.
+        return b.node("CONV_2D", x, steps, np.zeros(8, np.float32), padding="SAME")
+
+    def best(x):
+        places = b.argmax(b.transpose(b.node("REDUCE_MAX", x, [0]), (1, 0)))
+        return b.node("CONCATENATION", x, b.gather(x, places, 1), axis=1)
+
+    def distinct(x):
+        places, _ = b.several("UNIQUE", b.cast(b.argmax(b.node("REDUCE_MAX", x, [0])), "int32"))
+        return b.gather(b.node("PAD", x, [(0, 0), (0, 7), (0, 0)]), places, 1)
+
+    floats_only = [
+        lambda x: image(narrow)(x),
+        lambda x: b.node("CUMSUM", x, number(3) - 1, reverse=number(2) == 1, exclusive=number(2) == 1),
+    ]
     layers = [
+        *floats_only * (not quantized),
+        best,
+        distinct,
+        lambda x: b.several("TOPK_V2", x, 8)[0],
         *(lambda x, layer=layer: image(layer)(x) for layer in (filtered, depthwise, spread)),
         lambda x: image(lambda x, pair: b.max_pool2d(x, pair(3), stride=pair(2), padding="SAME"))(x),
         lambda x: b.node("PAD", x, [(0, 0), (number(3) - 1, number(3) - 1), (0, 0)]),

@@ -33,6 +33,7 @@ class Gather(Move):
     name = "GATHER"
     axis: int = 0
     batch_dims: int = 0
+    hints = ("within_range",)  # The indices are sure to be, so a device may clamp them and not check.
     arity = (2, 2)
 
     def layout(self, node: Node) -> tuple[int, int, int, int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -54,11 +55,11 @@ def reduction(scope: Scope, node: Node, x: Padded, given: Padded) -> Sequence[Pa
         rows = [(Size(1),) if axis in inner else factors for axis, factors in enumerate(x.axes)]
         name = "SUM" if node.operator == "MEAN" else node.operator
         x = scope.move(name, x, inner, axes=rows, keep_dims=True)
+    if node.operator == "MEAN" and x.tensor.quantized:
+        return [_quantized_mean(scope, node, x, chosen, count, axes)]
     x = scope.masked(x, chosen, identity)
     if node.operator != "MEAN":
         return scope.emit(node, [x, given], axes)
-    if x.tensor.quantized:
-        return [_quantized_mean(scope, node, x, given, count, axes)]
     if x.tensor.dtype != np.float32:
         raise Untaught(count)
     scope.refuse_pairs(whole)
@@ -66,34 +67,37 @@ def reduction(scope: Scope, node: Node, x: Padded, given: Padded) -> Sequence[Pa
     return [scope.move("DIV", total, scope.cast(scope.scalar(count), np.float32), axes=axes)]
 
 
-def _levels(scope: Scope, x: Tensor) -> Tensor:
+def _levels(scope: Scope, x: Padded) -> Padded:
     """Stored values less their zero point, as int32."""
-    stored = scope.op("RESHAPE", x, list(x.shape), dtype=x.dtype)
-    return scope.op("SUB", scope.cast(stored, np.int32), x.zero_point)
+    op = partial(scope.op, axes=x.axes)
+    stored = op("RESHAPE", x, list(x.tensor.shape), dtype=x.tensor.dtype)
+    return x._replace(tensor=op("SUB", op("CAST", stored, dtype=np.int32), x.tensor.zero_point))
 
 
 def _requantized(
     scope: Scope, sums: Tensor, factors: Tensor, output: Tensor, axes: Sequence[Factors]
 ) -> Padded:
     """As `arithmetic.requantize`."""
-    limits = np.iinfo(output.dtype)
-    steps = scope.op("ROUND", scope.op("MUL", scope.cast(sums, np.float32), factors))
-    stored = scope.cast(
-        scope.clamped(scope.op("ADD", steps, output.zero_point), limits.min, limits.max), output.dtype
-    )
+    limits, op = np.iinfo(output.dtype), partial(scope.op, axes=axes)
+    steps = op("ADD", op("ROUND", op("MUL", op("CAST", sums, dtype=np.float32), factors)), output.zero_point)
+    stored = op("CAST", op("MINIMUM", op("MAXIMUM", steps, limits.min), limits.max), dtype=output.dtype)
     return scope.emit(Node("RESHAPE", [], [output]), [stored, list(stored.shape)], axes)[0]
 
 
+def _total(scope: Scope, x: Padded, chosen: Sequence[int], most: int, axes: Sequence[Factors]) -> Tensor:
+    """An exact sum of int32 along some axes, which is no more than `most` in size."""
+    if most >= 2**31:
+        x = x._replace(tensor=scope.op("CAST", x, dtype=np.int64, axes=x.axes))
+    keep = len(axes) == x.rank
+    return scope.op("SUM", scope.masked(x, chosen, fused=True), list(chosen), axes=axes, keep_dims=keep)
+
+
 def _quantized_mean(
-    scope: Scope, node: Node, x: Padded, given: Padded, count: Size, axes: Sequence[Factors]
+    scope: Scope, node: Node, x: Padded, chosen: set[int], count: Size, axes: Sequence[Factors]
 ) -> Padded:
     if x.tensor.dtype.itemsize > 2 or not node.output.quantized:
         raise Untaught(count)
-    levels = _levels(scope, x.tensor)
-    if count.full * 256**x.tensor.dtype.itemsize >= 2**31:
-        levels = scope.cast(levels, np.int64)
-    scope.filled(x._replace(tensor=levels), {axis_of(axis, x.rank) for axis in integers(given)}, 0)
-    sums = scope.op("SUM", levels, given, keep_dims=operator_of(node, Reducer).keep_dims)
+    sums = _total(scope, _levels(scope, x), sorted(chosen), count.full * 256**x.tensor.dtype.itemsize, axes)
     counts = np.maximum(np.asarray(scope.counting(count.full + 1).data), 1)
     factors = (x.tensor.scale / (node.output.scale * counts)).astype(np.float32)
     require(np.isfinite(factors[0]), "the ratio of the scales is too large for float32")
@@ -113,12 +117,13 @@ def softmax(scope: Scope, node: Node, x: Padded) -> Sequence[Padded]:
         raise Untaught(x.shape[-1])
     # No stored value is so low that its power is zero, so this follows the operator's definition.
     table = operator_of(node, Softmax).table(Node(node.operator, [x.tensor], node.outputs))
-    levels = _levels(scope, scope.masked(x, last, -math.inf, fused=True).tensor)
-    below = scope.op("SUB", scope.op("REDUCE_MAX", levels, last, keep_dims=True), levels)
-    powers = scope.op("GATHER", table, scope.clamped(below, 0, table.size - 1))
-    powers = scope.select(scope.inside(x, last), powers, 0)
-    total = scope.op("SUM", scope.cast(powers, np.int64), last, keep_dims=True)
-    factors = scope.op("DIV", np.float32(1) / np.float32(node.output.scale), scope.cast(total, np.float32))
+    levels, rows, op = _levels(scope, x), x.resized(x.rank - 1, Size(1)), partial(scope.op, axes=x.axes)
+    live = scope.masked(levels, last, -math.inf, fused=True)
+    below = op("SUB", op("REDUCE_MAX", live, last, keep_dims=True, axes=rows), levels)
+    powers = op("GATHER", table, op("MINIMUM", op("MAXIMUM", below, 0), table.size - 1), within_range=True)
+    total = _total(scope, x._replace(tensor=powers), last, x.tensor.shape[-1] * int(table[0]), rows)
+    whole = np.float32(1) / np.float32(node.output.scale)
+    factors = op("DIV", whole, op("CAST", total, dtype=np.float32, axes=rows), axes=rows)
     return [_requantized(scope, powers, factors, node.output, x.axes)]
 
 
@@ -131,9 +136,9 @@ def normalization(scope: Scope, node: Node, x: Padded) -> list[Padded]:
 
 @teaches("CUMSUM", knows="exclusive reverse")
 def cumulative_sum(scope: Scope, node: Node, x: Padded, axis: Padded) -> list[Padded]:
-    return scope.emit(
-        node, [scope.masked(x, [axis_of(each, x.rank) for each in integers(axis)]), axis], x.axes
-    )
+    along = [axis_of(each, x.rank) for each in integers(axis)]
+    meets_padding = [each for each in along if node.attributes["reverse"] or len(x.axes[each]) > 1]
+    return scope.emit(node, [scope.masked(x, meets_padding), axis], x.axes)
 
 
 @teaches("TOPK_V2")

@@ -16,7 +16,7 @@ from atoll.passes.bounding.scope import Scope, Untaught
 def taken(scope: Scope, x: Padded, axis: int, places: Tensor, size: Size) -> Padded:
     """The elements at these places along an axis. A place that is out of range gives any value."""
     places = scope.clamped(places, 0, x.tensor.shape[axis] - 1)
-    return scope.move("GATHER", x, places, axes=x.resized(axis, size), axis=axis)
+    return scope.move("GATHER", x, places, axes=x.resized(axis, size), axis=axis, within_range=True)
 
 
 def compact(scope: Scope, x: Padded, *axes: int) -> Padded:
@@ -139,7 +139,8 @@ def reshaped(scope: Scope, x: Padded, shape: Sequence[Size | int]) -> Padded:
     for depth, size in enumerate(reversed(sizes)):
         along = scope.op("RESHAPE", scope.counting(size.full), [-1, *[1] * depth])
         places, step = scope.op("ADD", places, scope.op("MUL", along, scope.scalar(step))), step * size
-    return scope.move("GATHER", flat, scope.clamped(places, 0, flat.tensor.size - 1), axes=axes_of(sizes))
+    places = scope.clamped(places, 0, flat.tensor.size - 1)
+    return scope.move("GATHER", flat, places, axes=axes_of(sizes), within_range=True)
 
 
 def _regrouped(scope: Scope, factors: list[Size], shape: Sequence[Size]) -> list[Factors] | None:

@@ -170,15 +170,20 @@ class Scope:
         *inputs: object,
         dtype: DTypeLike | None = None,
         like: Tensor | None = None,
+        axes: Sequence[Factors] | None = None,
         **attributes: object,
     ) -> Tensor:
-        """Add a node whose whole result counts. A Python number takes the type of the first input."""
+        """Add a node whose whole result counts, unless it has live `axes`.
+
+        A Python number takes the type of the first input.
+        """
         first = self._tensor(inputs[0])
         assert first is not None
         tensors = [self._tensor(first.dtype.type(x) if type(x) is int else x) for x in inputs[1:]]
         like = like or first
         output = self._new(like.dtype, like.quantization) if dtype is None else self._new(dtype)
-        return self.add(Node(operator, [first, *tensors], [output], attributes, self.origins, True))[0]
+        node = Node(operator, [first, *tensors], [output], attributes, self.origins, True)
+        return self.add(node, [] if axes is None else [self.extents_of(axes)])[0]
 
     def add(self, node: Node, extents: Sequence[tuple[Extent, ...]] = ()) -> list[Tensor]:
         self.simplifier.handed.clear()

@@ -74,10 +74,13 @@ def checked_offsets(low: Lowering, node: Node, indices: Term, count: int, size: 
         indices,
         dtype=I64 if node.input(1).dtype.itemsize >= 4 and node.input(1).dtype != I32 else I32,
     )
-    # Where sizes vary, `size` is only a capacity.
-    where = "" if node.input(0).extents else f" for an axis of {size}"
-    fault = terms.fault(low, node, f"an index is out of range{where}", count)
-    index = apply(steps.checked, wide, *fault, size=size)
+    if node.attributes.get("within_range"):  # A kernel that checks could not stop at a live size.
+        index = apply(steps.convert, apply(steps.clamp, wide, low=0, high=size - 1), dtype=I32)
+    else:
+        # Where sizes vary, `size` is only a capacity.
+        where = "" if node.input(0).extents else f" for an axis of {size}"
+        fault = terms.fault(low, node, f"an index is out of range{where}", count)
+        index = apply(steps.checked, wide, *fault, size=size)
     return apply(steps.multiply, index, terms.filled(low, np.int32(stride), count))
 
 

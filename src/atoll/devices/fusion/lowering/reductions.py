@@ -102,25 +102,27 @@ def arg_extreme(low: Lowering, node: Node) -> None:
     x, y, [axis] = node.input(0), node.output, operator.axes(node)
     count, fold = x.shape[axis], "maximum" if node.operator == "ARG_MAX" else "minimum"
     places = np.arange(count, dtype=I32).reshape(-1, *[1] * (x.rank - axis - 1))
-    bits = count.bit_length()
+    bits, idle = count.bit_length(), x.filled_with(-math.inf if fold == "maximum" else math.inf)
     if _leveled(x) and 8 * x.dtype.itemsize + bits < 31:
         # With its place in the low bits, each level is unique and the first of equals wins.
         order = low.constant(places if fold == "minimum" else places ^ (1 << bits) - 1, shape=x.shape)
         keys = apply(steps.keyed, apply(steps.centred, low.plain(x)), order, bits=bits)
         result: Term = apply(
             steps.key_place,
-            Folded(low, keys, x.shape, [axis], fold, I32),
+            Folded(low, keys, x.shape, [axis], fold, I32, idle),
             bits=bits,
             flipped=fold == "maximum",
         )
     else:
         view = low.view(x)._replace(zero=None)
         view = view._replace(dtype=U8) if x.dtype == BOOL else view
-        best = low.temporary(Folded(low, view, x.shape, [axis], fold, view.dtype), (y.size,), view.dtype)
+        best = low.temporary(
+            Folded(low, view, x.shape, [axis], fold, view.dtype, idle), (y.size,), view.dtype
+        )
         matches = apply(steps.attains, view, _repeated(best, x.shape, axis))
         others = terms.filled(low, np.int32(count - 1), x.size)
         candidates = terms.formula("SELECT_V2", matches, low.constant(places, shape=x.shape), others)
-        result = Folded(low, candidates, x.shape, [axis], "minimum", I32)
+        result = Folded(low, candidates, x.shape, [axis], "minimum", I32, idle)
     low.define(y, apply(steps.convert, result, dtype=y.dtype))
 
 

@@ -108,6 +108,8 @@ def transposed_convolution(layer: Layer) -> None:
     for place in reversed(range(rank)):
         by_phase = by_phase.blocks(place + 1, 0, counts[place], axes[place].stride)
     by_phase = by_phase.transpose([0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2)])
+    for place, axis in enumerate(axes, 1):
+        whole = whole.slice(place, axis.before % axis.stride, axis.size)
     for chosen in itertools.product(*(_phases(axis, layer.sums != F32) for axis in axes)):
         out, window, shorter = by_phase, image, []
         for place, (axis, part) in enumerate(zip(forward, chosen, strict=True), 1):
@@ -120,7 +122,6 @@ def transposed_convolution(layer: Layer) -> None:
             sums = convolve(layer, window, shorter, 1, arrange)
         else:
             sums = layer.biased(low.constant(layer.sums.type(0), shape=layer.shape))
-        low.store(layer.result(sums), out)
-    for place, axis in enumerate(axes, 1):
-        whole = whole.slice(place, axis.before % axis.stride, axis.size)
+        with low.filling(y, whole):
+            low.store(layer.result(sums), out)
     low.define(y, whole)

@@ -22,6 +22,11 @@ class Prefix(Kernel):
     """Operands: the terms and the sums, along one axis after the free ones. Terms are added in order."""
 
     exclusive: bool
+    stops_early = True
+
+    @property
+    def stopping_axes(self) -> int:
+        return self.free + 1
 
     def _walk(self, lanes: int, operands: Sequence[View] | Sequence[Operand]) -> tuple[Walk, bool]:
         """Each lane has a sum of its own. Also whether blocks are turned, to get the terms into lanes."""
@@ -44,16 +49,19 @@ class Prefix(Kernel):
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
         (*shape, length), dtype = operands[-1].shape, operands[-1].pointer.dtype
         walk, turns = self._walk(v.lanes, operands)
-        for position, patch in walk.turns(v, tuple(shape)):
+        end = operands[-1].end(self.free)
+        for position, patch in walk.turns(v, tuple(shape), operands[-1].stops):
             rows = [operand.at(position) for operand in operands]
             nothing = v.constant(0.0 if self.exclusive else -0.0, dtype, patch.lanes)  # -0 changes no term.
             totals, blocks = [nothing] * len(patch.sites), length // v.lanes * v.lanes * turns
             if blocks:
-                with v.loop(blocks, totals, step=v.lanes) as loop:
+                with v.loop(
+                    v.minimum(end, blocks) if isinstance(end, Value) else blocks, totals, step=v.lanes
+                ) as loop:
                     loop.values = [self._block(v, walk.axis, *self._at(rows, loop.index), *loop.values)]
                 totals = loop.values
             if blocks < length:
-                with v.loop(length, totals, start=blocks) as loop:
+                with v.loop(end, totals, start=blocks, may_skip=True) as loop:
                     terms, out = self._at(rows, loop.index)
                     sums = [total + term for total, term in zip(loop.values, patch.load(terms), strict=True)]
                     patch.store(out, loop.values if self.exclusive else sums)

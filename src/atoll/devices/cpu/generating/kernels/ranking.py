@@ -22,13 +22,18 @@ from atoll.devices.fusion.views import View
 class Ranking(Kernel):
     """Operands, each with a dense row after the free axes: the values, a tournament, and the places."""
 
+    stops_early = True
+
+    def with_another_axis(self) -> Kernel:
+        return Ranking(self.free + 1)
+
     def cycles(self, target: type[Vectors], views: Sequence[View]) -> float:
         count, (*rows, taken) = views[0].shape[-1], views[-1].shape
         each = cycles_to_build(target.lanes, count) + taken * cycles_to_take(target.lanes, count)
         return math.prod(rows) * each
 
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
-        with v.loops(operands[-1].shape[: self.free]) as loop:
+        with v.loops(list(map(operands[-1].end, range(self.free)))) as loop:
             values, memory, out = (operand.at(loop.index).pointer for operand in operands)
             _rank(v, values, Tournament(v, memory, operands[0].shape[-1]), out, operands[-1].shape[-1])
 

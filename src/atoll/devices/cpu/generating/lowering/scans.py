@@ -34,7 +34,8 @@ def running_sum(low: Lowering, node: Node) -> None:
         size, last = x.shape[axis], x.rank - 1
         views = [v.spliced(last, (size, -v.strides[-1]), shift=(size - 1) * v.strides[-1]) for v in views]
     views = merged(views, 0, x.rank - 1)
-    low.launch(Prefix(len(views[0].shape) - 1, operator.exclusive), views)
+    with low.filling(node.output, low.placement.place(node.output)):
+        low.launch(Prefix(len(views[0].shape) - 1, operator.exclusive), views)
 
 
 def _refusal(node: Node) -> str | None:
