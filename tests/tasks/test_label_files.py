@@ -48,6 +48,8 @@ def test_faulty_files(data, message):
         ("f", 'sep=,\n0,no,\n1,"Child speech, kid",\n2,7 up,\n,,'),
         ("f", 'id,name\n0,no\n1,"Child speech,\nkid"\n2,7 up'),
         ("f", "0\tno\t255\n1\tChild speech, kid\t3\n2\t7 up\t1"),
+        ("f", '0E+00,no\n1.00E+00,"Child speech, kid"\n2e+00,7\xa0up'),
+        ("f", '["no", "Child speech, kid", "7\xa0up"]'),
         ("f", "0,no\n1,Child speech, kid\n2,7 up"),
         ("f", "Nr;Bezeichnung\n0;no\n1;Child speech, kid\n2;7 up"),
         ("f", 'no,0\n7 up,2\n"Child speech, kid",1'),

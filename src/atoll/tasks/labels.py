@@ -9,7 +9,9 @@ from collections.abc import Iterable
 
 from atoll.errors import InputError
 
-_NUMBER = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")  # As a spreadsheet may write it.
+_NUMBER = re.compile(
+    r"\d{1,9}(?:[.,]0+)?|\d(?:[.,]\d+)?E\+0\d", re.IGNORECASE
+)  # As a spreadsheet may write it.
 _NUMBERED = re.compile(r'"?([0-9]{1,9})"?(?:\s*[:,;]\s*|\s+)(.*)|([0-9]{1,9})')
 _FIGURE = re.compile(r"[-+]?[0-9.,]*")
 _DELIMITERS = ",;\t|"
@@ -144,8 +146,8 @@ def _headed(header: Row, body: list[Row], source: str) -> dict[int, str]:
             )
     if number is None and (others := [at for at in range(len(keys)) if at != name and counts(at)]):
         # Under any other heading, only numbers that leave none out are surely the classes'.
-        values = sorted(_cell(cells, others[0]) for _, cells in body)
-        number = others[0] if values == sorted(map(str, range(len(body)))) else None
+        values = {_whole(_cell(cells, others[0])) for _, cells in body}
+        number = others[0] if values == set(range(len(body))) else None
     if number is None or number == name:
         return {place: _cell(cells, name) for place, (_, cells) in enumerate(body)}
     return _numbered(body, number, name, source)
@@ -154,9 +156,9 @@ def _headed(header: Row, body: list[Row], source: str) -> dict[int, str]:
 def _numbered(rows: list[Row], number: int, name: int, source: str) -> dict[int, str]:
     entries = []
     for line, cells in rows:
-        if not (match := _NUMBER.fullmatch(_cell(cells, number))):
+        if (value := _whole(_cell(cells, number))) is None:
             raise _unnumbered(source, line, ",".join(cells))
-        entries.append((f"line {line}", int(match[1]), _cell(cells, name)))
+        entries.append((f"line {line}", value, _cell(cells, name)))
     return _by_number(entries, source)
 
 
@@ -194,13 +196,13 @@ def _structured(value: object, source: str) -> dict[int, str]:
     entries = []
     for number, name in pairs:
         name = name[-1] if isinstance(name, list) and name else name  # Keras has ["n01440764", "tench"].
-        match = _NUMBER.fullmatch(str(number)) if isinstance(number, str | int) else None
-        if not match or not isinstance(name, str | int):
+        whole = _whole(str(number)) if isinstance(number, str | int) else None
+        if whole is None or not isinstance(name, str | int):
             raise InputError(
                 f"{source} has no list of names; give them under 'names' or 'id2label', "
                 "as a list or by their classes' numbers"
             )
-        entries.append((repr(name), int(match[1]), str(name).strip()))
+        entries.append((repr(name), whole, " ".join(str(name).split())))
     return _by_number(entries, source)
 
 
@@ -218,6 +220,11 @@ def _unnumbered(source: str, line: int, text: str) -> InputError:
         f"{source}, line {line}: {text!r} has no number, unlike most lines; "
         "remove it, or start every line with its class's number"
     )
+
+
+def _whole(text: str) -> int | None:
+    value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else 0.5
+    return int(value) if value.is_integer() else None
 
 
 def _cell(cells: list[str], at: int) -> str:
