@@ -23,6 +23,7 @@ from PIL import Image
 import atoll
 from atoll.tasks import videos
 from tests.cli.models import DIGITS, TWO, saved
+from tests.service.clients import until
 
 QUICK = "--device", "reference", "--format", "jsonl"
 
@@ -120,7 +121,7 @@ def test_events_and_probabilities(atoll_command):
 
 @pytest.fixture
 def camera():
-    """Serves Motion JPEG on loopback. A connection ends after 30 frames, and the next has brighter ones."""
+    """Serves Motion JPEG on loopback. A connection ends after 30 frames, and all later ones are brighter."""
 
     def jpeg(level):
         Image.new("RGB", (64, 48), (level,) * 3).save(file := io.BytesIO(), "JPEG")
@@ -128,30 +129,32 @@ def camera():
         return head.encode() + file.getvalue() + b"\r\n"
 
     def serve():
-        for level in range(50, 250, 50):
+        levels = range(50, 80)
+        while not ended.is_set():
             with suppress(OSError), server.accept()[0] as peer:
                 peer.recv(4096)
                 peer.sendall(
                     b"HTTP/1.0 200 OK\r\nContent-Type: multipart/x-mixed-replace;boundary=frame\r\n\r\n"
                 )
-                for number in range(30):
-                    peer.sendall(jpeg(level + number))
-                    time.sleep(0.02)
+                peer.sendall(b"".join(map(jpeg, levels)))
+            levels = [200] * 30
 
+    ended = threading.Event()
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=serve, daemon=True).start()
         yield f"http://user:secret@127.0.0.1:{server.getsockname()[1]}/live?token=secret"
+        ended.set()
         server.shutdown(socket.SHUT_RDWR)
 
 
 def test_a_camera_drops_stale_frames_and_is_reconnected(camera, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    said, levels = [], []
+    said = []
     with closing(videos.from_address(camera, None, said.append)) as frames:
-        while not levels or levels[-1] < 100:
-            levels.append(int(next(frames).frame.to_ndarray(format="rgb24")[0, 0, 0]))
-            time.sleep(0.2)  # A slow model.
-    assert levels == sorted(levels) and len(levels) < 15
+        next(frames)
+        until(lambda: len(said) > 1)  # A model so slow that the rest of the first connection goes by.
+        levels = [int(next(frames).frame.to_ndarray(format="rgb24")[0, 0, 0]) for _ in range(2)]
+    assert levels[0] > 75 and levels[1] > 190
     assert "connecting again" in said[0] and "connected again" in said[1] and "secret" not in str(said)
 
 
@@ -183,15 +186,15 @@ def test_stopping_a_camera_keeps_its_results(camera, ending, tmp_path, monkeypat
         assert len(list(drawn.decode())) == len(printed.splitlines())
 
 
-def serve_rtsp(server):
+def serve_rtsp(server, level, ended):
     """As a camera does over TCP: H.264, with one unit in each packet of RTP. It closes after each film."""
     sdp = "v=0\r\ns=door\r\nt=0 0\r\nm=video 0 RTP/AVP 96\r\na=rtpmap:96 H264/90000\r\na=control:1\r\n"
     answers = {
         "DESCRIBE": f"Content-Type: application/sdp\r\nContent-Length: {len(sdp)}\r\n\r\n{sdp}",
         "SETUP": "Session: 1\r\nTransport: RTP/AVP/TCP;unicast;interleaved=0-1\r\n\r\n",
     }
-    for level in (50, 150, 150):
-        units = [unit.rstrip(b"\0") for unit in film("h264", [level] * 80).split(b"\0\0\1")[1:]]
+    while not ended.is_set():
+        units = [unit.rstrip(b"\0") for unit in film("h264", [level()] * 80).split(b"\0\0\1")[1:]]
         with suppress(OSError), server.accept()[0] as peer:
             while request := peer.recv(4096).decode():
                 method, number = request.split()[0], re.search(r"CSeq: \d+", request)[0]
@@ -210,13 +213,15 @@ def serve_rtsp(server):
 @pytest.mark.slow
 def test_rtsp(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    said, levels = [], set()
+    said, levels, ended = [], set(), threading.Event()
     with socket.create_server(("127.0.0.1", 0)) as server:
-        threading.Thread(target=serve_rtsp, args=[server], daemon=True).start()
+        arguments = server, lambda: 150 if levels else 50, ended
+        threading.Thread(target=serve_rtsp, args=arguments, daemon=True).start()
         address = f"rtsp://127.0.0.1:{server.getsockname()[1]}/door"
         with closing(videos.from_address(address, None, said.append)) as frames:
             while 15 not in levels:
                 levels.add(round(next(frames).frame.to_ndarray(format="rgb24").mean() / 10))
+        ended.set()
         server.shutdown(socket.SHUT_RDWR)
     assert levels == {5, 15} and "connected again" in said[1]
 

@@ -24,6 +24,13 @@ class Camera:
                 self.uploads += 1
                 self.status = json.loads(self.ask({"model_data": True, "model_name": self.name}, self.model))
 
+    def abandon(self, frame, wait):
+        """Send a frame, and give up on it when `wait` returns."""
+        header = {"shape": frame.shape, "dtype": frame.dtype.name, "model_type": self.model_type}
+        self.socket.send_multipart([json.dumps(header).encode(), frame.tobytes()])
+        wait()
+        self.connect()
+
     def ask(self, header, *frames, timeout=120.0):
         self.socket.rcvtimeo = round(timeout * 1000)
         self.socket.send_multipart([json.dumps(header).encode(), *frames])

@@ -17,8 +17,8 @@ def key_of(net):
     return net._first.programs[0].net.description["net"]
 
 
-def until(condition, seconds=30):
-    give_up = time.monotonic() + seconds
+def until(condition):
+    give_up = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < give_up
         time.sleep(0.01)
@@ -28,9 +28,9 @@ def elsewhere(work):
     """Another client, which stays until it is killed. It calls `ready` when the test may go on."""
     context = multiprocessing.get_context("fork")
     ready = context.Event()
-    process = context.Process(target=lambda: (work(ready.set), time.sleep(120)), daemon=True)
+    process = context.Process(target=lambda: (work(ready.set), time.sleep(600)), daemon=True)
     process.start()
-    assert ready.wait(60)
+    assert ready.wait(120)
     return process
 
 
@@ -60,5 +60,5 @@ def bare(endpoint):
 
 
 def patiently(silence):
-    assert silence < 30
+    assert silence < 120
     return 100

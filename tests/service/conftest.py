@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -8,9 +9,19 @@ from pathlib import Path
 import pytest
 
 from atoll.compiler.options import Deadline
-from atoll.devices.service import connection, messages
+from atoll.devices.service import connection, messages, remote
 
 pytest.importorskip("zmq")
+
+# The service's own limits on time would end what a test waits for, or on a busy machine end it too soon.
+# And its memory grows with its threads, so it has two cores on any machine.
+PATIENT = """
+import os, random
+cores = sorted(os.sched_getaffinity(0))
+os.sched_setaffinity(0, random.sample(cores, min(2, len(cores))))
+from atoll.service import cameras, errands, settings
+cameras.FRAME_TIMEOUT = cameras.LOAD_PATIENCE = errands.STALL_SECONDS = settings.MAX_LOOP_SECONDS = 600.0
+"""
 
 
 class Service:
@@ -43,6 +54,9 @@ class Service:
         """What the status says of the models of this name."""
         return next(model for model in self.status()["models"] if model["name"] == name)
 
+    def running(self):
+        return sum(queue["running"] for queue in self.status()["queues"])
+
     def megabytes(self, name="VmRSS"):
         """Its memory now, or with VmHWM at its peak."""
         lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
@@ -57,9 +71,15 @@ class Service:
         return int(fields[11]) + int(fields[12])
 
     def resting(self):
+        if self.running():
+            return False
         before = self.ticks()
         time.sleep(0.25)
         return self.ticks() - before <= 1
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
 
     def kill(self):
         self.process.kill()
@@ -71,13 +91,19 @@ def services():
     # pytest's own folders can be too long for a socket's path.
     with tempfile.TemporaryDirectory() as root:
 
-        def start(*options, **variables):
-            started.append(Service(tempfile.mkdtemp(dir=root), *options, **variables))
+        def start(*options, prelude="", **variables):
+            folder = tempfile.mkdtemp(dir=root)
+            started.append(Service(folder, *options, prelude=PATIENT + prelude, **variables))
             return started[-1]
 
         yield start
         for service in started:
             service.kill()
+
+
+@pytest.fixture(autouse=True)
+def patient_clients(monkeypatch):
+    monkeypatch.setattr(remote, "RESTART_PATIENCE", 120)
 
 
 start_service = pytest.fixture(services, name="start_service")

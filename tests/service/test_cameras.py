@@ -7,37 +7,37 @@ from tests.service.camera import Camera
 from tests.service.clients import until
 from tests.service.test_frigate import frame, ssd, ssd_rows
 
-# While a file of that name lies in the service's folder, runs or compiles go on until they are stopped.
+# While a file of that name lies in the service's folder, runs or compiles are slow, and frames never end.
 HINDERED = """
 import os, time
 from atoll.service import cameras, nets
 def hindered(work, name, seconds):
     def slowly(*arguments):
         [request] = [each for each in arguments if hasattr(each, "attend")]
-        end = time.monotonic() + seconds
+        end = time.monotonic() + (seconds if request.level else 600)
         while os.path.exists(name) and time.monotonic() < end:
             time.sleep(0.01)
             request.attend()
         return work(*arguments)
     return slowly
-nets.run_stream = hindered(nets.run_stream, "slow-runs", 0.4)
-nets.compile_net = hindered(nets.compile_net, "slow-compiles", 60)
-cameras.LOAD_PATIENCE = float(os.environ.get("PATIENCE", 60))
+nets.run_stream = hindered(nets.run_stream, "slow-runs", 0.2)
+nets.compile_net = hindered(nets.compile_net, "slow-compiles", 600)
+cameras.LOAD_PATIENCE = float(os.environ.get("PATIENCE", 600))
 """
 
 
 def test_a_slow_model_is_named_at_load_and_its_lost_frames_are_dropped_and_counted(start_service):
     service = start_service(prelude=HINDERED)
     (service.folder / "slow-runs").touch()
-    camera = Camera(service.frigate, "slow", ssd(1), timeout=0.1)
+    camera = Camera(service.frigate, "slow", ssd(1))
     assert "set the detector's request_timeout_ms to" in service.log.read_text()
-    assert [camera.detect(frame(0)) for _ in range(4)] == [None] * 4
-    until(lambda: service.counts("slow")["missed"] == 4)
+    for missed in range(1, 4):
+        camera.abandon(frame(0), lambda: until(service.running))
+        until(lambda missed=missed: service.counts("slow")["missed"] == missed)
     assert service.counts("slow")["answered"] == 0
     log = service.log.read_text()
     assert (log.count("gave up on a frame"), log.count("loaded 'slow'")) == (1, 1)
     (service.folder / "slow-runs").unlink()
-    camera.timeout = 60
     assert camera.detect(frame(255)) == ssd_rows(1, 1)
     camera.close()
 

@@ -16,15 +16,11 @@ from tests.service.clients import FOR_EVER, elsewhere, endless, until
 from tests.tflite import models
 
 
-def busy(service):
-    until(lambda: not service.resting())
-
-
 def test_a_dead_clients_request_stops_though_its_child_lives(service):
     def work(ready):
         net = endless(service, priority="high")
         net.submit(FOR_EVER)
-        time.sleep(0.2)
+        until(service.running)
         if not os.fork():
             os.read(hold, 1)
             os._exit(0)
@@ -33,9 +29,8 @@ def test_a_dead_clients_request_stops_though_its_child_lives(service):
     hold, release = os.pipe()
     client = elsewhere(work)
     try:
-        busy(service)
         client.kill()
-        until(service.resting, 10)
+        until(service.resting)
     finally:
         os.write(release, b"x")
         os.close(hold), os.close(release)
@@ -44,11 +39,12 @@ def test_a_dead_clients_request_stops_though_its_child_lives(service):
 @pytest.mark.parametrize("way", ["cancel", "close", "timeout"])
 def test_giving_up_stops_running_and_waiting_requests(service, way):
     nets = [endless(service) for _ in range(12)]
-    futures = [net.submit(FOR_EVER, timeout=1 if way == "timeout" else None) for net in nets]
-    busy(service)
+    futures = [net.submit(FOR_EVER, timeout=0.5 if way == "timeout" else None) for net in nets]
+    if way != "timeout":
+        until(lambda: service.running() >= 4)
     for net, future in zip(nets, futures, strict=True):
         {"cancel": future.cancel, "close": net.close, "timeout": future.exception}[way]()
-    until(service.resting, 10)
+    until(service.resting)
 
 
 def test_an_interrupt_stops_the_request_though_its_traceback_is_kept(service):
@@ -56,20 +52,32 @@ def test_an_interrupt_stops_the_request_though_its_traceback_is_kept(service):
     with interrupts(), pytest.raises(KeyboardInterrupt) as kept:
         signal.setitimer(signal.ITIMER_REAL, 0.3)
         net.run(FOR_EVER)
-    until(service.resting, 10)
+    until(service.resting)
     assert kept.traceback
     assert net.run(np.int64(3)) == [3]
 
 
 def test_a_compile_stops(start_service, tmp_path):
-    service = start_service(ATOLL_CACHE_DIR=str(tmp_path))
-    b = atoll.Builder()
-    y = b.input("x", (1, 8))
-    for width in range(9, 400):  # Each layer needs a kernel of its own.
-        y = b.tanh(b.fully_connected(y, models.weights(width, width - 1)))
-    with pytest.raises(atoll.DeadlineError):
-        atoll.compile(b.build(y), devices=service.devices, timeout=1.5, cache=False)
-    until(service.resting)
+    prelude = """
+import time
+from atoll.service import nets
+def once_stopped(request, *rest, compile_net=nets.compile_net):
+    open("compiling", "w").close()
+    while not request.stopped:
+        time.sleep(0.01)
+    try:
+        return compile_net(request, *rest)
+    finally:
+        open("ended", "w").close()
+nets.compile_net = once_stopped
+"""
+    service = start_service(prelude=prelude, ATOLL_CACHE_DIR=str(tmp_path))
+    client = elsewhere(
+        lambda ready: (ready(), atoll.compile(models.dense(), devices=service.devices, cache=False))
+    )
+    until((service.folder / "compiling").exists)
+    client.kill()
+    until((service.folder / "ended").exists)
     assert not list(tmp_path.rglob("*.entry"))
 
 
@@ -81,11 +89,11 @@ def test_a_frame_that_frigate_gave_up_on_stops(service):
     zero = b.multiply(b.reshape(b.cast(steps, "float32"), [1]), 0.0)
     parts = (np.full((1, 10, 4), 0.5), np.ones((1, 10)), np.full((1, 10), 0.5), [10])
     model = write(b.build([b.add(zero, np.float32(part)) for part in parts]))
-    camera = Camera(service.frigate, "slow", model, timeout=0.05)
-    for _ in range(10):
-        assert camera.detect(np.ones((1, 32, 32, 3), np.uint8)) is None
-    until(service.resting, 3)  # Sooner than the service's own timeout for a frame.
-    camera.timeout = 30
+    camera = Camera(service.frigate, "slow", model)
+    for _ in range(3):
+        camera.abandon(np.ones((1, 32, 32, 3), np.uint8), lambda: until(service.running))
+        until(lambda: not service.running())
+    until(service.resting)
     assert camera.detect(np.zeros((1, 32, 32, 3), np.uint8)).shape == (20, 6)
     camera.close()
 
@@ -114,7 +122,7 @@ def test_timing_claims_time_for_one_net_until_it_ends(service, ending):
         gc.collect()
     else:
         camera.set_timing(fps=0)
-    until(lambda: not is_refused(other), 10)
+    until(lambda: not is_refused(other))
 
 
 def test_a_claim_ends_with_its_client_and_outlasts_a_restart(start_service):
@@ -135,7 +143,7 @@ def test_a_claim_ends_with_its_client_and_outlasts_a_restart(start_service):
     service.start()
     until(lambda: is_refused(other))
     client.kill()
-    until(lambda: not is_refused(other), 10)
+    until(lambda: not is_refused(other))
 
 
 class interrupts:

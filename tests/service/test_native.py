@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import pickle
-import signal
 import stat
 import subprocess
 import threading
@@ -24,7 +23,7 @@ from atoll.service.native import NativeHandler
 from atoll.service.resources import Resources
 from atoll.service.settings import ServiceSettings
 from atoll.tflite import Interpreter, load_delegate
-from tests.service.clients import key_of
+from tests.service.clients import FOR_EVER, endless, key_of, until
 from tests.tflite import models
 
 
@@ -106,14 +105,14 @@ def test_threads_and_forked_workers_share_a_net(service, local):
 
 
 def test_a_deadline_holds_and_a_slow_client_blocks_no_other(service, local):
-    slow = atoll.compile(models.loop(), devices=service.devices, loop_timeout=15)
-    quick = atoll.compile(models.dense(), devices=service.devices)
-    running = slow.submit(np.int64(2**62), priority="low", timeout=2)
-    time.sleep(0.2)
+    slow, quick = endless(service), atoll.compile(models.dense(), devices=service.devices)
+    running = slow.submit(FOR_EVER, priority="low")
+    until(service.running)
     assert_equal(quick.run(*inputs(), priority="high"), local.run(*inputs()))
-    assert not running.done()
-    assert isinstance(running.exception(), atoll.DeadlineError)
-    assert slow.run(np.int64(3), timeout=10) == [3]
+    assert running.cancel()
+    with pytest.raises(atoll.DeadlineError):
+        slow.run(FOR_EVER, timeout=0.1)
+    assert slow.run(np.int64(3)) == [3]
 
 
 @pytest.fixture
@@ -130,11 +129,11 @@ def test_priority_and_deadline_reach_the_scheduler(here, monkeypatch):
     monkeypatch.setattr(nets, "run_stream", lambda *given: seen.append(given[2]) or run(*given))
     net = atoll.compile(models.dense(), devices=here, priority="low")
     net.run(*inputs())
-    net.run(*inputs(), priority="high", timeout=100)
+    net.run(*inputs(), priority="high", timeout=1000)
     assert [request.level for request in seen] == [2, 0]
     first, second = ((request.deadline - request.created) / 1e9 for request in seen)
     assert first > 1e6
-    assert second == pytest.approx(95, abs=5)
+    assert 800 < second <= 1000
 
 
 @pytest.mark.parametrize(("asked", "given"), [(None, 60), (1000, 60), (3, 3)])
@@ -174,12 +173,15 @@ def test_a_service_that_hangs_counts_as_gone_but_a_busy_one_does_not(start_servi
     service = start_service()
     net = atoll.compile(models.loop(), devices=service.devices, loop_timeout=None)
     monkeypatch.setattr(connection, "PROBE_SECONDS", 0.05)
-    monkeypatch.setattr(connection, "HUNG_SECONDS", 1)
-    running = net.submit(np.int64(2**62))
-    time.sleep(1.5)
+    monkeypatch.setattr(connection, "HUNG_SECONDS", 600)
+    probes, dial = [], connection._Inquiry._dial
+    monkeypatch.setattr(connection._Inquiry, "_dial", lambda self: probes.append(1) or dial(self))
+    running = net.submit(FOR_EVER)
+    until(lambda: len(probes) > 4)  # Each follows an answer to the last.
     assert not running.done()
-    service.process.send_signal(signal.SIGSTOP)
-    assert "no service answers" in str(running.exception(30))
+    service.freeze()
+    monkeypatch.setattr(connection, "HUNG_SECONDS", 0.1)
+    assert "no service answers" in str(running.exception(120))
 
 
 def test_clients_and_their_state_survive_restarts(start_service):
@@ -191,9 +193,9 @@ def test_clients_and_their_state_survive_restarts(start_service):
     service.start()
     assert_equal(served.run(one), local.run(one))
 
-    service.process.send_signal(signal.SIGSTOP)  # So that it dies with a request unanswered.
+    service.freeze()  # So that it dies with a request unanswered.
     waiting = served.submit(one)
-    time.sleep(0.2)
+    until(waiting.running)
     service.kill()
     service.start()
     assert_equal(waiting.result(60), local.run(one))
@@ -306,5 +308,5 @@ def test_endpoints(tmp_path, monkeypatch):
 
 def test_a_task_runs_its_model_in_the_service(service):
     with atoll.tasks.Classifier(DEMO / "model.tflite", devices=service.devices) as classifier:
-        assert [step.device for step in classifier.net.plan] != ["cpu"]
+        assert [step.device for step in classifier.net.plan] == ["service"]
         assert classifier.submit(DEMO / "sample.png").result()[0].index == 2

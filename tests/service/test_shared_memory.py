@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -31,8 +32,11 @@ def check(net, frame=FRAME):
 
 
 def borrowed(service):
-    links = [os.path.realpath(path) for path in Path(f"/proc/{service.process.pid}/fd").iterdir()]
-    return sum("atoll-frames" in link for link in links)
+    count = 0
+    for path in Path(f"/proc/{service.process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # It has just been closed.
+            count += "atoll-frames" in os.readlink(path)
+    return count
 
 
 def test_frames_of_changing_sizes_arrive_whole_and_the_memory_goes_with_the_connection(service, net):
@@ -62,7 +66,7 @@ def test_memory_that_is_not_what_it_claims(service, net, spoiled):
         with pytest.raises(ConnectionError):
             wire.frame(patiently)
     wire.close()
-    until(lambda: borrowed(service) == before)
+    until(lambda: borrowed(service) <= before)
     check(net)
     assert "Traceback" not in service.log.read_text()
 

@@ -12,9 +12,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import atoll
 from atoll.cli import main
+from atoll.compiler.options import Deadline
+from atoll.devices.service import connection, messages
 from atoll.service import meters
 from tests.service.camera import Camera
-from tests.service.clients import FOR_EVER, until
+from tests.service.clients import FOR_EVER, key_of, until
 from tests.service.conftest import services
 from tests.service.test_frigate import frame, ssd
 from tests.tflite import models
@@ -50,7 +52,11 @@ def test_runs_are_counted_by_how_they_end(watched, tmp_path, capsys):
         for _ in range(3):
             net.run(np.int64(5))
         with pytest.raises(atoll.DeadlineError):
-            net.run(FOR_EVER, timeout=0.3)
+            # Only the service minds this timeout, so it is sure to have had the request.
+            header = messages.run_request(key_of(net), None, 2, 0.05)
+            connection.exchange(
+                watched.endpoint, header, messages.pack([np.array([FOR_EVER])]), Deadline(120), 0
+            )
         until(lambda: watched.counts(path.name)["missed"])
         future = net.submit(FOR_EVER)
         until(lambda: watched.status()["queues"][2] == {"priority": "low", "running": 1, "waiting": 0})
@@ -97,7 +103,7 @@ def test_names_are_bounded_and_those_in_use_keep_their_counts():
 def test_the_exit_status_is_a_health_check(watched, capsys):
     code, text = status(capsys, "--endpoint", str(watched.folder / "nothing"))
     assert (code, "no service answers" in text) == (1, True)
-    watched.process.send_signal(signal.SIGSTOP)
+    watched.freeze()
     try:
         code, text = status(capsys, "--endpoint", watched.endpoint, "--timeout", "0.2")
     finally:

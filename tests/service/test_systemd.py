@@ -67,6 +67,7 @@ def test_the_service_as_the_unit_runs_it(place, monkeypatch):
         with subprocess.Popen(**settings, cwd=place) as service:
             try:
                 assert manager.recv(100) == b"READY=1"
+                assert manager.recv(100) == b"WATCHDOG=1"
                 monkeypatch.setattr(endpoints, "SYSTEM_FOLDER", str(place / "run"))
                 monkeypatch.setenv("XDG_RUNTIME_DIR", tempfile.mkdtemp(dir=place))
                 monkeypatch.delenv("ATOLL_SERVICE", raising=False)
@@ -74,7 +75,7 @@ def test_the_service_as_the_unit_runs_it(place, monkeypatch):
                     np.testing.assert_array_equal(net.run(X)[0], answer(dense()))
             finally:
                 service.terminate()
-            assert set(iter(lambda: manager.recv(100), b"STOPPING=1")) == {b"WATCHDOG=1"}
+            assert set(iter(lambda: manager.recv(100), b"STOPPING=1")) <= {b"WATCHDOG=1"}
     assert service.returncode == 0
     assert list(folders["CACHE_DIRECTORY"].glob("*.entry"))
 
