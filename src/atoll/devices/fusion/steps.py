@@ -54,7 +54,7 @@ real, centred = costs(2)(levels.real), levels.centred
 
 
 @costs(3)
-def quantize(v: Vectors, x: Value, low: int, high: int, tame: bool, short: bool) -> Level:
+def quantize(v: Vectors, x: Value, low: int, high: int, tame: bool, short: bool = False) -> Level:
     return Unrounded(x, low, high, tame, short)
 
 
