@@ -35,8 +35,11 @@ class TaskCutter:
             batch = self._band(self.launches[place : place + _LONGEST_BAND]) or self._alone(
                 self.launches[place]
             )
-            if batch.tasks == 1:
-                self.costs.unshared.update(launch.views[-1].buffer for launch in batch.launches)
+            if batch.tasks == 1:  # Writing the margins of an image says nothing of where the rest lies.
+                outputs = (launch.views[-1] for launch in batch.launches)
+                self.costs.unshared.update(
+                    out.buffer for out in outputs if 2 * out.footprint() > out.buffer.nbytes
+                )
             yield batch
             place += len(batch.launches)
 
