@@ -14,6 +14,7 @@ import subprocess
 
 from atoll.devices.cpu.generating.kernels.depthwise import Depthwise
 from atoll.devices.cpu.generating.kernels.dot import Dot
+from atoll.devices.cpu.generating.kernels.stencil import Stencil
 from atoll.devices.cpu.generating.targets import TARGETS
 from tests.cpu import assembly
 
@@ -48,7 +49,9 @@ def main() -> None:
         cells = []
         for core, name in CORES.items():
             kernels = assembly.kernels(assembly.layer(layer, kind), TARGETS[name])
-            loop = assembly.inner_loop(next(text for k, text in kernels if isinstance(k, Dot | Depthwise)))
+            loop = assembly.inner_loop(
+                next(text for k, text in kernels if isinstance(k, Dot | Depthwise | Stencil))
+            )
             products = [line for line in loop if assembly.count(assembly.MULTIPLIES, [line])]
             # Each gets a register of its own to add to, so that none waits for another.
             alone = [re.sub(r"v\d+", "v0", line) for line in products * 16]

@@ -250,6 +250,18 @@ def depthwise(s):
     return s.layer("depthwise_conv2d", x, (1, *taps, x.shape[3] * s.pick(1, 1, 1, 2)), **options)
 
 
+@family(8, "stencil", "stencil in blocks", "turned stencil")
+def float_depthwise(s):
+    """On the caller's own array, with padding on any side, and with strips that overlap."""
+    taps, spans, options = window_options(s)
+    rows, columns, channels = spans[0] + s.up_to(9), spans[1] + s.edge(33), s.edge(33, 2)
+    if s.number > 5:
+        taps, options = (3, 3), {"padding": "SAME"}
+        rows, columns, channels = s.turn((3, 16, 624), (30, 3, 11))
+    x = s.fed((s.pick(1, 2), rows, columns, channels), "float32")
+    return s.layer("depthwise_conv2d", x, (1, *taps, channels), **options)
+
+
 @family(4, "turned ring", "one-row ring")
 def signal(s):
     """One column or one row."""

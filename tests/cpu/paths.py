@@ -3,6 +3,7 @@
 from atoll.devices.cpu.generating.kernels.depthwise import Depthwise
 from atoll.devices.cpu.generating.kernels.elementwise import ElementwiseKernel
 from atoll.devices.cpu.generating.kernels.reduction import Reduction
+from atoll.devices.cpu.generating.kernels.stencil import Stencil
 from atoll.devices.cpu.generating.kernels.transform import Evaluating, Transform
 from atoll.devices.fusion.expressions import Recipe
 
@@ -39,6 +40,10 @@ def _flags(kernel, views, target):
         yield "word ring", kernel.product == target.words
         yield "one-row ring", kernel.ring_shape(target.lanes)[0] == 1
         yield "turned ring", 0 < views[-1].strides[2] < views[-1].strides[3] or views[-1].shape[2] == 1
+    if isinstance(kernel, Stencil):
+        yield "stencil", True
+        yield "stencil in blocks", views[-1].shape[1] > 1
+        yield "turned stencil", 0 < views[-1].strides[2] < views[-1].strides[3]
     if isinstance(kernel, Transform):
         sizes = [side.outputs for side in kernel.sides]
         for size in sizes:

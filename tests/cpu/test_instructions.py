@@ -8,6 +8,7 @@ import pytest
 from atoll.devices.cpu.generating.driver import Driver
 from atoll.devices.cpu.generating.kernels.depthwise import Depthwise
 from atoll.devices.cpu.generating.kernels.dot import Dot
+from atoll.devices.cpu.generating.kernels.stencil import Stencil
 from atoll.devices.cpu.generating.targets import BASELINES, TARGETS
 from atoll.devices.fusion import llvm
 from atoll.devices.fusion.language import F32, I8, I16, I32, U8, ir
@@ -57,7 +58,9 @@ ARM_EXTENSIONS = {
 def loops(name, layer, kind):
     found = assembly.kernels(assembly.layer(layer, kind), TARGETS[name])
     return [
-        (kernel, assembly.inner_loop(text)) for kernel, text in found if isinstance(kernel, Dot | Depthwise)
+        (kernel, assembly.inner_loop(text))
+        for kernel, text in found
+        if isinstance(kernel, Dot | Depthwise | Stencil)
     ]
 
 
@@ -67,7 +70,8 @@ def test_inner_loops_multiply_with_the_intended_instruction_and_spill_nothing(na
     for layer in assembly.LAYERS:
         assert loops(name, layer, kind)
         for kernel, loop in loops(name, layer, kind):
-            products = [each.product for each in (kernel.contraction, kernel) if hasattr(each, "product")]
+            parts = getattr(kernel, "contraction", None), kernel
+            products = [each.product for each in parts if hasattr(each, "product")] or [TARGETS[name].floats]
             keys = {
                 "float32" if p.inputs == F32 else "winograd" if p.inputs == I16 else "int8" for p in products
             }

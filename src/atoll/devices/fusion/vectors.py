@@ -186,9 +186,10 @@ class Vectors(Doubles):
                     rows[a], rows[a + distance] = (pair[0].shuffle(mask, pair[1]) for mask in (first, second))
         return [rows[a & ~3 | a >> 1 & 1 | (a & 1) << 1] for a in range(size)]
 
-    def prefetch(self, pointer: Pointer) -> None:
-        read, to_second_level, data = (self.constant(flag, I32) for flag in (0, 2, 1))
-        self.effect("llvm.prefetch.p0", pointer.view(I8), read, to_second_level, data)
+    def prefetch(self, pointer: Pointer, nearest: bool = False) -> None:
+        """Into the second cache, or the nearest."""
+        read, level, data = (self.constant(flag, I32) for flag in (0, 2 + nearest, 1))
+        self.effect("llvm.prefetch.p0", pointer.view(I8), read, level, data)
 
     def pin(self, values: Sequence[Value]) -> None:
         """Have these values computed by here, and nothing later begun. It changes no result.

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from atoll.devices.cpu.generating.kernels.depthwise import Depthwise
+from atoll.devices.cpu.generating.kernels.stencil import Stencil
 from atoll.devices.cpu.generating.lowering.context import CpuLowering, lowers
 from atoll.devices.cpu.generating.lowering.layers import CpuLayer
 from atoll.devices.cpu.generating.lowering.sums import Blocking, Blocks, Sums, best_blocks
@@ -26,6 +27,7 @@ from atoll.operators.geometry import Axis
 _EXACT = 2**24  # Sums of integers below this are exact in float32.
 _NEAR_BYTES = 24 << 10  # Of ring and weights, which should stay in the nearest cache.
 _STORING = 2.5  # Cycles to store a vector of the input and read it back, where it is not fused.
+_LINE_FLOATS = 16
 _SHORT_ROW = 12
 _NO_STEPS = Recipe((), 0)
 _WIDEST_RING = 64  # Taps across, each of which is unrolled.
@@ -64,8 +66,12 @@ class Ring(Producer):
             kernel = self._kernel(layer, *(axes[::-1] if turned else axes))
             for fused in dict.fromkeys((None, sums)):
                 cycles, blocks = self._plan(kernel, fused)
-                choices.append((cycles + (0 if fused else apart), turned, kernel, fused, blocks))
-        _, self.turned, self.kernel, fused, self.blocks = min(choices, key=lambda choice: choice[0])
+                choices.append((cycles + (0 if fused else apart), turned, kernel, fused, blocks, False))
+            if direct := self._direct_plan(layer, kernel, turned):
+                choices.append((direct.cycles + apart, turned, kernel, None, direct.parts, True))
+        _, self.turned, self.kernel, fused, self.blocks, self.direct = min(
+            choices, key=lambda choice: choice[0]
+        )
         if self.kernel.product.sums == I32:
             layer.lift()
             self.weights = layer.constant_weights(weights)
@@ -74,6 +80,7 @@ class Ring(Producer):
             feed = low.dense(low.view(x).inserted(4, self.channels // x.shape[3]))
         self.sums = producer(feed)
         self.feed = flatten(low.fitted(feed, self.shape))
+        self.direct = self.direct and self.feed[1][0].strides[3] == 1
 
     def _kernel(self, layer: CpuLayer, rows: Axis, columns: Axis) -> Depthwise:
         """All but its block's width and its recipes."""
@@ -101,9 +108,29 @@ class Ring(Producer):
             near = 4 * math.prod(kernel.ring_shape(target.lanes))
             if contraction:
                 near += 4 * math.prod(contraction.taps) * contraction.steps * blocks.width
-            return kernel.cycles(target, [out]) * (1 + 0.1 * min(max(near / _NEAR_BYTES - 1, 0), 2))
+            # Blocks that share their lines of floats each go through all of that memory.
+            shared = kernel.zero is None and blocks.width < min(self.channels, _LINE_FLOATS)
+            return kernel.cycles(target, [out]) * (
+                1 + 0.1 * (min(max(near / _NEAR_BYTES - 1, 0), 2) + shared)
+            )
 
         return best_blocks(self.channels, target.lanes, cycles)
+
+    def _direct_plan(self, layer: CpuLayer, ring: Depthwise, turned: bool) -> Blocking | None:
+        """For `Stencil`, if the input is floats in memory. It skips the padding and never stops early."""
+        x, target, (images, _, columns, channels) = layer.x, self.low.target, self.shape
+        stored = self.low.pending(x) or isinstance(self.low.values.get(x), View)
+        if x.dtype != F32 or not stored or x.extents or not np.isfinite(self.weights.values).all():
+            return None
+        kernel, pixel = Stencil(3, ring.rows, ring.columns, channels, _NO_STEPS), channels * F32.itemsize
+        if not kernel.suits(target, *(columns * pixel, pixel)[:: -1 if turned else 1]):
+            return None
+        # The widest equal blocks whose tile of inputs the nearest cache keeps for the next row.
+        most = _NEAR_BYTES // (len(kernel.tile_offsets(columns, 1)) * F32.itemsize)
+        widths = [width for width in range(2 * target.lanes, most + 1, target.lanes) if channels % width == 0]
+        width = max(widths) if widths and channels > most else channels
+        out = View(Storage(0), F32, (images, 1, ring.rows.outputs), ())
+        return Blocking(kernel.cycles(target, [out]), [Blocks(0, channels // width, width)])
 
     def emit(self, expression: Term, out: View) -> None:
         rows, columns = self.kernel.rows, self.kernel.columns
@@ -136,24 +163,20 @@ class Ring(Producer):
             )
 
         free = (self.shape[0], blocks.number, rows.outputs)
-        tops = low.constant(np.arange(rows.outputs, dtype=I32) * rows.stride - rows.before, shape=free)
-        ring = View.new(kernel.ring_shape(low.target.lanes), kernel.product.sums)
-        ring.buffer.local = True
         constants = [
             view.inserted(0, free[0]).inserted(2, rows.outputs, kernel.columns.outputs)
             for view in self._packed(kernel, blocks)
         ]
         outputs = [self._ordered(view.blocks(3, *blocks)) for view in views]
-        low.launch(
-            kernel,
-            [
-                *(windows(self._ordered(view)) for view in sources),
-                tops,
-                ring.inserted(0, *free),
-                *constants,
-                *outputs,
-            ],
-        )
+        inputs = [windows(self._ordered(view)) for view in sources]
+        if self.direct:
+            stencil = Stencil(3, rows, kernel.columns, blocks.width, last)
+            taps = low.constant(stencil.taps_inside(), shape=(*free, 2))
+            return low.launch(stencil, [*inputs, taps, *constants, *outputs])
+        tops = low.constant(np.arange(rows.outputs, dtype=I32) * rows.stride - rows.before, shape=free)
+        ring = View.new(kernel.ring_shape(low.target.lanes), kernel.product.sums)
+        ring.buffer.local = True
+        low.launch(kernel, [*inputs, tops, ring.inserted(0, *free), *constants, *outputs])
 
     def _packed(self, kernel: Depthwise, blocks: Blocks) -> tuple[View, View]:
         """Weights [block, channel, group of rows, column], whose lanes are words, and the first sums."""

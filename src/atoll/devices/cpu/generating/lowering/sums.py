@@ -96,8 +96,12 @@ class Sums(Producer):
     def contraction(self, width: int) -> Contraction:
         steps = ceiling(self.depth, self.product.group)
         constant = isinstance(self.weights, Weights) or self.weights.buffer.data is not None
+        product = self.product
+        if product.sums == F32 and not (product.by_lane or self.taps) and width <= self.low.target.lanes:
+            # Loads bound such a tile, and the same step of each row is often in one bank of the cache.
+            product = product._replace(chain=2)
         return Contraction(
-            self.product, self.taps, steps, width, constant, holes=self.holes, nibbles=self._nibbles
+            product, self.taps, steps, width, constant, holes=self.holes, nibbles=self._nibbles
         )
 
     def plan(self, *others: View) -> Blocking:

@@ -1,0 +1,151 @@
+"""Depthwise convolution of floats that are already in memory, read where they lie.
+
+A strip of a few columns goes down the image, so its last rows are still in the nearest cache. Nothing is
+padded: a table says which rows of each window are inside, and the strips at the sides have code of their own.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE
+from atoll.devices.cpu.generating.kernels.patch import Patch, VectorSite
+from atoll.devices.cpu.generating.targets import Vectors
+from atoll.devices.fusion.expressions import Recipe
+from atoll.devices.fusion.kernel import Kernel, Operand, ceiling
+from atoll.devices.fusion.language import I32, I64, Index, Value
+from atoll.devices.fusion.recipes import instructions
+from atoll.devices.fusion.views import View
+from atoll.operators.geometry import Axis
+
+_COLUMN, _CHANNEL = 3, 4  # Of the outputs. The input has the window's rows before these.
+_MOST_COLUMNS = 8
+_MOST_COPIES = 4  # Of a strip's code.
+_LINE, _WAY, _WAYS = 64, 4096, 8  # A usual nearest cache: the bytes of a line and of a way, and its ways.
+_ARRIVING = 1.2  # Cycles that a new vector of the input takes to come from the second cache.
+_MOST_FETCHED = 48  # Channels.
+
+
+@dataclass(frozen=True)
+class Stencil(Kernel):
+    """The free axes are image, block of channels and output row.
+
+    Operands: the input, the first and the end of the taps that are inside it for each row, the weights by row
+    and column, the sums' initial values, and those of `last`.
+    """
+
+    rows: Axis
+    columns: Axis
+    width: int
+    last: Recipe
+
+    def _strip(self) -> int:
+        count = self.columns.outputs
+        sizes = range(min(count, _MOST_COLUMNS), 0, -1)
+        return min(sizes, key=lambda size: ceiling(count, size) * (max(size, 7) + 1))
+
+    def _inside(self, start: int, size: int) -> tuple[int, int]:
+        """The input columns that exist, of those that a strip spans, counted from its first."""
+        columns = self.columns
+        first, span = start * columns.stride - columns.before, (size - 1) * columns.stride + columns.span
+        return max(-first, 0), min(columns.size - first, span)
+
+    def _runs(self) -> dict[tuple[int, int], list[int]]:
+        """The starts of the strips that have the same `_inside`."""
+        count, size = self.columns.outputs, self._strip()
+        runs: dict[tuple[int, int], list[int]] = {}
+        for start in range(0, count, size):
+            runs.setdefault(self._inside(min(start, count - size), size), []).append(start)
+        return runs
+
+    def taps_inside(self) -> np.ndarray:
+        """For each output row, the first of its window's rows that the image has, and their end."""
+        rows = self.rows
+        first = np.arange(rows.outputs) * rows.stride - rows.before
+        return (-(np.stack([first, first - rows.size], 1) // rows.dilation)).clip(0, rows.taps).astype(I32)
+
+    def tile_offsets(self, row: int, column: int) -> set[int]:
+        """Where the inputs of one tile lie, if rows and columns are so far apart."""
+        rows, columns = self.rows, self.columns
+        places = {
+            x * columns.stride + tap * columns.dilation
+            for x in range(self._strip())
+            for tap in range(columns.taps)
+        }
+        return {tap * rows.dilation * row + place * column for tap in range(rows.taps) for place in places}
+
+    def suits(self, target: type[Vectors], row_bytes: int, column_bytes: int) -> bool:
+        """Whether its weights fit the registers, its code is short and no input evicts another."""
+        if self.columns.taps + _MOST_COLUMNS >= target.registers or len(self._runs()) > _MOST_COPIES:
+            return False
+        lines = {offset // _LINE for offset in self.tile_offsets(row_bytes, column_bytes)}
+        sets = Counter(line % (_WAY // _LINE) for line in lines)
+        return max(sets.values()) <= _WAYS and bool(np.diff(self.taps_inside()).all())
+
+    def cycles(self, target: type[Vectors], views: Sequence[View]) -> float:
+        images, blocks, outputs = views[-1].shape[:3]
+        size, product = self._strip(), target.floats
+        window = self.rows.taps * self.columns.taps * max(size * product.cycles, product.latency)
+        window += size * _ARRIVING * self.rows.stride * self.columns.stride
+        tiles = ceiling(self.columns.outputs, size) * ceiling(self.width, target.lanes)
+        return images * blocks * outputs * tiles * (window + size * instructions(self.last) / PER_CYCLE)
+
+    def multiplies_floats(self, operands: Sequence[Operand]) -> bool:
+        return True
+
+    def _strips(self, v: Vectors) -> Iterator[tuple[Index, tuple[int, int]]]:
+        """Each one's start and `_inside`, once for each run of strips that are alike."""
+        count, size = self.columns.outputs, self._strip()
+        for inside, starts in self._runs().items():
+            with v.loop(starts[-1] + 1, start=starts[0], step=size) as loop:
+                yield v.within(v.value(loop.index), count, size), inside
+
+    def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
+        shape, size = operands[-1].shape, self._strip()
+        with v.loops(shape[:2]) as block:
+            for start, inside in self._strips(v):
+                with v.loops(shape[2:3]) as row:
+                    image, taps, *others = (operand.at((*block.index, *row.index)) for operand in operands)
+                    top, bottom = taps.pointer[0].to(I64), taps.pointer[1].to(I64)
+                    for first, count in v.tiles(self.width, v.lanes):
+                        weights, initial, *last = (each.at((0, 0, 0, start, first)) for each in others)
+                        patch = Patch(v, _CHANNEL, [VectorSite(((_COLUMN, x),), count) for x in range(size)])
+                        column = start * self.columns.stride - self.columns.before
+                        if image.strides[_COLUMN + 1] == self.width <= _MOST_FETCHED and self.rows.taps > 1:
+                            self._fetch(v, image.at((0, 0, 0, self.rows.span, column, first)), size)
+                        with v.loop(bottom, patch.load(initial), top) as loop:
+                            tap = v.hidden(loop.index)
+                            line = image.at((0, 0, 0, tap * self.rows.dilation, column, first))
+                            filters = weights.at((*[0] * (_CHANNEL + 1), tap))
+                            loop.values = self._add_row(v, loop.values, line, filters, inside, count)
+                        patch.finish(self.last, last, loop.values)
+
+    def _fetch(self, v: Vectors, below: Operand, size: int) -> None:
+        """The next row's new inputs. A strip's pieces are too short for the processor to foresee them."""
+        pixel = self.width * below.pointer.dtype.itemsize
+        for row in range(self.rows.stride):
+            for x in range(0, size * self.columns.stride, max(_LINE // pixel, 1)):
+                v.prefetch(below.at((0, 0, 0, row, x)).pointer, nearest=True)
+
+    def _add_row(
+        self,
+        v: Vectors,
+        sums: list[Value],
+        line: Operand,
+        weights: Operand,
+        inside: tuple[int, int],
+        used: int,
+    ) -> list[Value]:
+        columns, sums = self.columns, list(sums)
+        held = [(weights.pointer + tap * weights.strides[-1]).load(v.lanes) for tap in range(columns.taps)]
+        for place in range(*inside):
+            uses = [divmod(place - tap * columns.dilation, columns.stride) for tap in range(columns.taps)]
+            value = (line.pointer + place * line.strides[_COLUMN + 1]).load(used).padded(v.lanes)
+            for weight, (x, between) in zip(held, uses, strict=True):
+                if not between and 0 <= x < len(sums):
+                    sums[x] = v.dot(sums[x], value, weight)
+        return sums
