@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import atoll
-from atoll.passes.algebra import convolve_fewer_pixels
+from atoll.passes.algebra import multiply_fewer_values
 from atoll.passes.order import specialise
 from tests.cpu.harness import RUNNABLE, Trial, assert_identical
 from tests.running import noise, on_reference
@@ -84,7 +84,7 @@ def test_a_pointwise_convolution_skips_pixels_that_repeat_others(activation):
     graph = b.build(b.conv2d(joined, weights(4, 1, 1, 18), weights(4), activation=activation))
     inputs = [
         node.input(0).shape
-        for node in convolve_fewer_pixels(specialise(graph)).nodes
+        for node in multiply_fewer_values(specialise(graph)).nodes
         if node.operator == "CONV_2D"
     ]
     assert inputs == [(2, 5, 7, 6), (2, 1, 1, 9), (2, 11, 16, 9)]
@@ -100,5 +100,6 @@ def test_packing_does_not_come_between_a_softmax_and_its_product():
     graph = b.build(b.node("BATCH_MATMUL", b.softmax(scores), values, adj_y=True))
     net, inputs = atoll.compile(graph, devices=["cpu"], cache=False), noise(graph, 0)
     labels = [kernel.label for kernel in net.profile(runs=1).kernels]
-    assert labels[0] == labels[-1] == "BATCH_MATMUL" and set(labels[1:-1]) == {"SOFTMAX"}
+    assert labels[0] == labels[-1] == "SOFTMAX + BATCH_MATMUL"
+    assert set(labels[1:-1]) == {"SOFTMAX"}
     np.testing.assert_allclose(net.run(*inputs)[0], on_reference(graph).run(*inputs)[0], atol=1e-5)

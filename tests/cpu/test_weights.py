@@ -51,6 +51,8 @@ LAYOUTS = {
     "whole rows": (2, (9, 37), (1, 64), 4, False),
     "bytes": (5, (17, 64), (1, 32), 8, False),
     "bytes with zero points": (1, (33, 48), (1, 24), 8, True),
+    "many rows": (25, (27, 75), (1, 16), 4, True),
+    "many rows of bytes": (24, (16, 64), (1, 32), 8, False),
     "columns": (2, (12, 10), (4, 1), 4, True),
 }
 
@@ -72,6 +74,29 @@ def test_blocks_give_what_the_reference_gives(layout, weights_only, target):
         [got] = trial.run(values)
         assert_identical([got], [wanted])
         assert (got[1:2] == bias.data).all()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("layout", ["four bits", "bytes with zero points", "columns"])
+def test_an_input_in_blocks_keeps_an_outlier_to_its_own(layout, target):
+    w = in_blocks(*LAYOUTS[layout][1:])
+    w.data[:, 0] = w.blocks.zero_points[np.arange(w.shape[0]) // w.blocks.shape[0], 0]
+    x = Tensor("x", (7, w.shape[1]), FLOAT)
+    graph, values = graph_of(x, ("FULLY_CONNECTED", [x, w], {"blockwise_input": True})), noise(x.shape)
+    values[1], values[2, 3], values[3, 3], values[4] = 0, np.inf, np.nan, values[4] * 1e-38
+    values[0, : w.blocks.shape[1]] = 0
+    values[0, 0] = 1e6  # It meets only weights of zero.
+    [wanted] = atoll.compile(graph, devices=["reference"], cache=False).run(values)
+    assert np.isnan(wanted[2:4]).all()
+    assert_identical([wanted[[0, 1, 5]]], [np.float32(values[[0, 1, 5]] @ real(w).T)], 0.02)
+    assert_identical(Trial(graph, target, threads=2).run(values), [wanted])
+
+
+def test_an_input_in_blocks_needs_whole_blocks():
+    x = Tensor("x", (1, 40), FLOAT)
+    graph = graph_of(x, ("FULLY_CONNECTED", [x, in_blocks((4, 40), (1, 16))], {"blockwise_input": True}))
+    with pytest.raises(atoll.ModelError, match="whole blocks"):
+        atoll.compile(graph, cache=False)
 
 
 def test_blocks_agree_with_litert():

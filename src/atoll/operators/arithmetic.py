@@ -184,6 +184,16 @@ def quantize_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return stored - zero_point, np.float32(1) / steps
 
 
+LEAST_RANGE = 2.0**-100  # Of a block. With less, its steps in a real unit might overflow.
+
+
+def quantize_blocks(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `quantize_rows`, but to symmetric int8, whose largest value is 127 steps."""
+    largest = np.abs(blocks).max(-1, keepdims=True, initial=LEAST_RANGE)
+    steps = np.float32(127) / largest + (largest - largest)
+    return np.rint(blocks * steps), np.float32(1) / steps
+
+
 def _along(tensor: Tensor, field: str, dtype: type, rank: int) -> np.ndarray:
     """The tensor's scales or zero points, shaped to broadcast over an array of `rank`."""
     found = tensor.quantization

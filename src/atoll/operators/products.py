@@ -175,6 +175,9 @@ class FullyConnected(Product, Activated):
     weights_format: Literal["DEFAULT"] = "DEFAULT"
     keep_num_dims: bool = False
     weights_only: bool = False  # Quantized weights are dequantized, and a float input stays as it is.
+    blockwise_input: bool = (
+        False  # A float input has a scale for each block of the weights, not for each row.
+    )
     hints = ("asymmetric_quantize_inputs", "quantized_bias_type")
     wide_bits = 53
 
@@ -184,6 +187,9 @@ class FullyConnected(Product, Activated):
         keep = self.keep_num_dims
         fits = depth and (x.shape[-1:] == (depth,) if keep else x.size % depth == 0)
         require(fits, f"the weights {w} do not fit {x}")
+        if self.blockwise_input:
+            whole = w.blocks and depth % w.blocks.shape[1] == 0 and not self.weights_only
+            require(whole, "blockwise_input needs weights in whole blocks, and no weights_only")
         return (*x.shape[:-1], channels) if keep else (x.size // depth, channels)
 
     def quantize_input(self, node: Node, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -212,6 +218,9 @@ class FullyConnected(Product, Activated):
     def block_sums(self, node: Node, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         if self.weights_only:
             return self.sums(node, x, w)
+        if self.blockwise_input and (blocks := node.input(1).blocks):
+            steps, scales = arithmetic.quantize_blocks(x.reshape(-1, blocks.shape[1]))
+            return self.sums(node, steps * scales, w)
         steps, scales = self.quantize_input(node, x)
         return self.sums(node, steps, w) * scales
 

@@ -1,4 +1,4 @@
-"""Rewrites that spare a float 1x1 convolution the pixels that only repeat others. Only rounding changes.
+"""Rewrites that give float products, and the steps around them, fewer values. Only rounding changes.
 
 Devices that fuse ask for these themselves, so that `reference` still computes what the model says.
 """
@@ -13,11 +13,12 @@ from atoll.graph import Graph, Node, Tensor
 from atoll.operators import operator_of
 from atoll.operators.assemblies import Concatenation
 from atoll.operators.compose import Composer
+from atoll.passes.rewrites import in_place_of
 
 _RESIZES = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
 
 
-def convolve_fewer_pixels(graph: Graph) -> Graph:
+def multiply_fewer_values(graph: Graph) -> Graph:
     consumers, returned = graph.consumers(), set(graph.outputs)
     # The nodes that exist only for one reader, which may therefore replace them.
     private = {
@@ -29,12 +30,30 @@ def convolve_fewer_pixels(graph: Graph) -> Graph:
         replaced = before and (
             _before_enlarging(add, node, before) or _once_an_image(add, node, before, private)
         )
+        if node.operator == "BATCH_MATMUL" and node.input(1) in private:
+            replaced = _scale_the_smaller(add, node, private[node.input(1)])
         for old in replaced or ():
             nodes.pop(old, None)
         for new in add.nodes if replaced else ():
             new.origins = (*(origin for old in replaced or () for origin in old.origins), *node.origins)
         nodes.update(dict.fromkeys(add.nodes if replaced else [node]))
     return replace(graph, nodes=list(nodes))
+
+
+def _scale_the_smaller(add: Composer, node: Node, scaling: Node) -> list[Node]:
+    """Exporters scale attention's keys, though one token's query would do."""
+    x, plain = node.input(0), all(t.dtype == np.float32 for t in (*node.operands, *scaling.operands))
+    if scaling.operator != "MUL" or operator_of(scaling).activation != "NONE" or not plain:
+        return []
+    w, factor = sorted(scaling.operands, key=lambda tensor: tensor.size == 1)
+    if factor.data is None or factor.size > 1 or w.shape != scaling.output.shape or 2 * x.size > w.size:
+        return []
+    if not 2.0**-16 < abs(factor.data.item()) <= 1:  # Or the other side might overflow, or vanish.
+        return []
+    add.again(
+        node, add("MUL", x, factor.data.reshape(()), out=in_place_of(add.like(x), x)), w, out=node.output
+    )
+    return [scaling]
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -55,3 +55,17 @@ def test_the_cpu_alone_takes_a_model_that_awaits_its_shapes():
     net = assert_as_peer(model, {"x": floats(1, 1, 9)}, devices=["cpu"], cache=False)
     assert net.plan[0].operators == ("AWAITS_SHAPES",)
     assert [step.device for _, instance in net._variants()._kept for step in instance.plan] == ["cpu"]
+
+
+def test_a_branch_may_give_nothing_where_the_other_gives_much():
+    model = parsed(
+        """cached (bool again, float[1, length, 8] x) => (float[a, b, 8] y) {
+            y = If (again) <
+                then_branch = kept () => (float[0, 1, 8] none) { none = Identity (nothing) },
+                else_branch = made () => (float[1, length, 8] all) { all = Neg (x) }
+            >
+        }""",
+        nothing=np.zeros((0, 1, 8), np.float32),
+    )
+    feeds = [{"again": np.array(again), "x": floats(1, 5, 8)} for again in (False, True, False)]
+    assert_as_peer(model, *feeds, cache=False)

@@ -257,6 +257,19 @@ INTEGERS = [
         bits=8,
         block_size=16,
     ),
+    case(
+        "ms.MatMulNBits",
+        21,
+        floats(3, 64),
+        Fixed(whole(0, 256, 6, 2, 16), "u1"),
+        scales(6, 2),
+        K=64,
+        N=6,
+        bits=4,
+        block_size=32,
+        accuracy_level=4,
+        tolerance=0.02,  # Where ONNX Runtime has no kernel for the processor, it keeps float32.
+    ),
     case("DequantizeLinear", 21, signed(40, 6), scales(3, 6), signed(3, 6), axis=0, block_size=16),
     case(
         "ms.GatherBlockQuantized",

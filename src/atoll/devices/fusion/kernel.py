@@ -106,6 +106,7 @@ class Launch(NamedTuple):
     needs: tuple[Need, ...] = ()  # What matters of the output's buffer.
     stops: tuple[Stop, ...] = ()
     stale: bool = False  # Launches of its program stop early, so some of its operands may be any bits.
+    packs: bool = False  # It only copies an operand into a better order, and may do so early.
 
 
 def ceiling(count: int, size: int) -> int:

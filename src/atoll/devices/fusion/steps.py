@@ -12,7 +12,7 @@ from atoll.devices.fusion.language import BOOL, F32, F64, I32, I64, U8, Pointer,
 from atoll.devices.fusion.language.mathematics import ROUNDER
 from atoll.devices.fusion.levels import Level, Stored, Unrounded
 from atoll.devices.fusion.vectors import Vectors
-from atoll.operators import Elementwise, lookup
+from atoll.operators import Elementwise, arithmetic, lookup
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 INSTRUCTIONS: dict[Callable[..., Any], int] = {}  # Where a step takes about so many, not one.
@@ -102,6 +102,11 @@ def subtract(v: Vectors, a: Value, b: Value) -> Value:
 
 def multiply(v: Vectors, a: Value, b: Value) -> Value:
     return a * b
+
+
+def shared_out(v: Vectors, power: Value, share: Value) -> Value:
+    """A softmax's last step. A matrix product that follows may take the shares after its sums."""
+    return power * share
 
 
 @costs(8)
@@ -196,7 +201,12 @@ def look_up(v: Vectors, tables: Sequence[Table], indices: Sequence[Level], zero:
     return [Stored(result, table.zero) for result in results]
 
 
-TOGETHER.update((long_formula, look_up))
+@costs(12)
+def falling_exp(v: Vectors, column: Sequence[Value]) -> list[Value]:
+    return v.falling_exp(v.join(column)).parts(column[0].lanes)
+
+
+TOGETHER.update((long_formula, look_up, falling_exp))
 
 
 @costs(3)
@@ -248,12 +258,22 @@ def average(v: Vectors, total: Value, count: Value, zero: int) -> Level:
     return Stored(v.where(raw < 0, -size, size).to(I32), zero)
 
 
+def field(v: Vectors, x: Value, shift: int, mask: int) -> Value:
+    return x.to(I32) >> shift & mask
+
+
 def keyed(v: Vectors, x: Value, place: Value, bits: int) -> Value:
     return x << bits | place
 
 
 def key_place(v: Vectors, key: Value, bits: int, flipped: bool) -> Value:
     return (~key if flipped else key) & (1 << bits) - 1
+
+
+@costs(12)
+def symmetric_steps(v: Vectors, largest: Value) -> Value:
+    """As in `arithmetic.quantize_blocks`."""
+    return 127 / v.at_least(largest, arithmetic.LEAST_RANGE) + (largest - largest)
 
 
 @costs(12)

@@ -8,6 +8,7 @@ import numpy as np
 
 from atoll.graph import Graph, Node, Tensor
 from atoll.graph.sizes import Size, product, smaller
+from atoll.graph.tensor import Extent
 from atoll.operators import require
 from atoll.operators.control import subgraph
 from atoll.passes.bounding import layout
@@ -115,7 +116,10 @@ def _guards_a_squeeze(scope: Scope, node: Node, condition: Tensor) -> bool:
 def _with_room(scope: Scope, x: Padded, axes: list[Factors]) -> Padded:
     if not x.tensor.size and list(x.axes) != axes:
         shape = [product(factors).full for factors in axes]
-        return scope.move("BROADCAST_TO", Padded.whole(scope.filler(x.tensor, 0)), shape, axes=axes)
+        zeros = np.broadcast_to(np.zeros((), x.tensor.dtype), shape)
+        room = Tensor(x.tensor.name, zeros.shape, zeros.dtype, x.tensor.quantization, zeros)
+        room.extents = (Extent(room.size, 1, scope.constant(0)),)
+        return scope.held(room, axes)
     for axis, factors in enumerate(axes):
         if factors != x.axes[axis]:
             x = layout.refitted(scope, layout.compact(scope, x, axis), axis, factors[0])

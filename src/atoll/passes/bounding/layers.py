@@ -41,7 +41,7 @@ def _whole(*values: Padded) -> None:
     fixed(*(size for x in values for size in x.shape))
 
 
-@teaches("FULLY_CONNECTED", knows="keep_num_dims weights_only")
+@teaches("FULLY_CONNECTED", knows="keep_num_dims weights_only blockwise_input")
 def fully_connected(scope: Scope, node: Node, x: Padded, weights: Padded, *bias: Padded) -> list[Padded]:
     _whole(weights, *bias)
     require(weights.rank == 2 and weights.tensor.size and x.rank, "the weights do not fit")

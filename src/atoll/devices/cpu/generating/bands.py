@@ -17,6 +17,7 @@ from atoll.devices.fusion.kernel import Launch, ceiling
 from atoll.devices.fusion.views import Storage, View
 
 _SCRATCH_BYTES = (32 << 10, 160 << 10)  # Worth aiming for, to stay in the first and the second cache.
+_LARGEST_GROUP = 4  # Of launches that move together.
 Windows = dict[Storage, tuple[int, int]]
 
 
@@ -35,28 +36,30 @@ class BandChain(NamedTuple):
 
 
 def cleared(launches: Sequence[Launch]) -> list[Launch]:
-    """A small launch that parts a large one from its reader would end their band, so it moves ahead.
+    """Packing would end a band of launches on much larger buffers, so it moves ahead, with what it packs.
 
     Attention's values are packed between its softmax and its second product, for one.
     """
     order = list(launches)
-    if any(launch.stale for launch in order):  # They read sizes that are not among their views.
-        return order
-    for place in range(1, len(order) - 1):
-        large, small = (launch.views[-1] for launch in order[place - 1 : place + 1])
-        if 4 * small.size < large.size and {large.buffer, small.buffer} <= _touched(order[place + 1]):
-            while place and _unrelated(order[place - 1], order[place]):
-                order[place - 1], order[place] = order[place], order[place - 1]
-                place -= 1
+    for end, launch in enumerate(launches, 1):
+        start, large = end - 1, 2 * launch.views[-1].buffer.nbytes
+        while launch.packs and start and not ((before := order[start - 1]).jumps_to or before.lands):
+            group, out = order[start:end], before.views[-1].buffer
+            if any(out in _touched(each) or each.views[-1].buffer in _touched(before) for each in group):
+                if out.nbytes >= large or len(group) == _LARGEST_GROUP:
+                    break
+            elif any(each.nbytes >= large for each in _touched(before)):
+                order[start - 1 : end] = *group, before
+                end -= 1
+            else:
+                break
+            start -= 1
     return order
 
 
 def _touched(launch: Launch) -> set[Storage]:
-    return {view.buffer for view in launch.views if view.buffer.data is None}
-
-
-def _unrelated(one: Launch, other: Launch) -> bool:
-    return not (one.jumps_to or one.lands or other.jumps_to or other.lands or _touched(one) & _touched(other))
+    views = (*launch.views, *(need.size for need in launch.needs), *(stop.size for stop in launch.stops))
+    return {view.buffer for view in views if view.buffer.data is None}
 
 
 def chains(launches: Sequence[Launch]) -> Iterator[BandChain]:

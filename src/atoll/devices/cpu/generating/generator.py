@@ -51,7 +51,7 @@ def schedule(graph: Graph, target: type[Vectors], options: Options, control: Con
         worthwhile = min(max(int(work / _WORTH_A_THREAD), 1), MAX_THREADS)
         threads = min(threads, worthwhile)
         most = worthwhile if threads > 1 else 1  # A package may meet more cores than it was cut for.
-    launches = cleared(with_stops(lowering.launches))
+    launches = with_stops(cleared(lowering.launches))
     for batch in TaskCutter(target, threads, launches, options.fuse).batches():
         control.check()
         batches.append(batch)

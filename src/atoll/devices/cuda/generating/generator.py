@@ -26,7 +26,7 @@ from atoll.devices.fusion.views import View
 from atoll.devices.protocol import Artifact, Control, Options
 from atoll.errors import DeviceError
 from atoll.graph import Graph, Node
-from atoll.passes.algebra import convolve_fewer_pixels
+from atoll.passes.algebra import multiply_fewer_values
 
 log = logging.getLogger("atoll.cuda")
 
@@ -42,7 +42,7 @@ def refusal(node: Node) -> str | None:
 
 def lower(graph: Graph, card: Card, options: Options, control: Control) -> CudaLowering:
     """Every launch of a run, in order."""
-    graph = settle_padding(convolve_fewer_pixels(graph) if options.fuse else graph)
+    graph = settle_padding(multiply_fewer_values(graph) if options.fuse else graph)
     inputs, outputs = ([held_as(tensor) for tensor in side] for side in (graph.inputs, graph.outputs))
     table = View.new((Slot.ARRAYS + len(inputs) + len(outputs),), I64, base=Region.TABLE)
     target = TARGETS[card.generation]

@@ -42,6 +42,10 @@ def _exp_rest(r: float) -> float:
     return (math.expm1(r) - r) / r**2 if abs(r) > 1e-6 else 0.5
 
 
+def _power_rest(r: float) -> float:
+    return math.expm1(r * math.log(2)) / r if r else math.log(2)
+
+
 def _log_rest(square: float) -> float:
     return 2 * math.atanh(math.sqrt(square)) / math.sqrt(square)
 
@@ -161,6 +165,14 @@ class Mathematics(Code):
         n = shifted - (ROUNDER + 126)
         r = self.multiply_add(n, LN2_HIGH - math.log(2), self.multiply_add(n, -LN2_HIGH, x))
         doubled = [2.0, 2.0, *(2 * each for each in _fit(_exp_rest, -0.35, 0.35, 4))]
+        return self._polynomial(r, doubled) * (shifted.view(I32) << 23).view(F32)
+
+    def falling_exp(self, x: Value) -> Value:
+        """`exp` of what is not above 0, in fewer steps. Its error grows with x as x's own rounding does."""
+        x = self.at_least(x, -87.4)
+        shifted = self.multiply_add(x, 1 / math.log(2), ROUNDER + 126)
+        r = self.multiply_add(x, 1 / math.log(2), (ROUNDER + 126) - shifted)
+        doubled = [2.0, *(2 * each for each in _fit(_power_rest, -0.5, 0.5, 4))]
         return self._polynomial(r, doubled) * (shifted.view(I32) << 23).view(F32)
 
     def _logarithm(self, x: Value, dtype: np.dtype) -> Value:

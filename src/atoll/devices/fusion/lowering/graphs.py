@@ -37,6 +37,8 @@ def lower_nodes(
         with low.working_on(node):
             rule.lower(low, node)
     for tensor, out in zip(graph.outputs, outputs, strict=True):
-        if tensor.size:
+        # One branch may give nothing where the other gives much. Stale integers might serve as indices.
+        vacant = tensor.dtype.kind == "f" and any(each.size.data == 0 for each in tensor.extents)
+        if tensor.size and not vacant:
             with low.filling(tensor, out):
                 low.store(low.term(tensor), out)

@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from atoll.devices.fusion import steps
-from atoll.devices.fusion.expressions import Term
-from atoll.devices.fusion.language import F32, I8
+from atoll.devices.fusion.expressions import Expression, Term
+from atoll.devices.fusion.language import F32, I8, I32, U8
 from atoll.devices.fusion.lowering.context import Lowering
+from atoll.devices.fusion.lowering.folding import Folded
 from atoll.devices.fusion.lowering.layers import Layer
 from atoll.devices.fusion.lowering.terms import apply
 from atoll.devices.fusion.lowering.windows import WindowNode, windows
@@ -52,18 +53,40 @@ def convolution(layer: Layer) -> None:
     )
 
 
+def quantized_blocks(low: Lowering, rows: View, length: int, dtype: np.dtype) -> tuple[View, View]:
+    """As `arithmetic.quantize_blocks`: levels [row, block, place] of `dtype`, and scales [row, block, 1]."""
+
+    def quantize() -> tuple[View, View]:
+        blocks = rows.blocks(1, 0, rows.shape[1] // length, length)
+        shape, kept = blocks.shape, (*blocks.shape[:2], 1)
+        largest = Folded(low, apply(steps.size_bits, blocks), shape, [2], "maximum", I32)
+        per_unit = low.temporary(apply(steps.symmetric_steps, apply(steps.from_bits, largest)), kept)
+        scales = low.temporary(apply(steps.divide, low.constant(1.0, shape=kept), per_unit), kept)
+        levels = apply(steps.multiply, blocks, per_unit.broadcast(shape))
+        levels = apply(steps.quantize, levels, low=-128, high=127, tame=True, short=False)
+        return low.temporary(levels, shape, dtype, 128 if dtype == U8 else 0), scales
+
+    return low.once((rows, length, dtype), quantize)
+
+
 def with_float_weights(low: Lowering, node: Node) -> Node:
     """A fully connected layer that a device can take as any other, though its weights lie in blocks."""
     x, w = node.input(0), node.input(1)
     if not w.blocks:
         return node
-    if not operator_of(node, FullyConnected).weights_only:
+    if not (operator := operator_of(node, FullyConnected)).weights_only:
         layer, rows = Layer(low, node), low.fit(low.view(x), (x.size // w.shape[1], w.shape[1]))
-        levels = apply(steps.centred, layer.quantized(rows, -1, I8))
-        scales, zeros = (view.broadcast(rows.shape) for view in layer.rows)
-        centred = apply(steps.convert, apply(steps.subtract, levels, zeros), dtype=F32)
+        if operator.blockwise_input:
+            rows, scales = quantized_blocks(low, rows, w.blocks.shape[1], I8)
+            centred = apply(steps.real, rows)
+        else:
+            levels = apply(steps.centred, layer.quantized(rows, -1, I8))
+            scales, zeros = layer.rows
+            centred = apply(
+                steps.convert, apply(steps.subtract, levels, zeros.broadcast(rows.shape)), dtype=F32
+            )
         x = replace(x)
-        low.values[x] = low.temporary(apply(steps.multiply, centred, scales), x.shape)
+        low.values[x] = low.temporary(apply(steps.multiply, centred, scales.broadcast(rows.shape)), x.shape)
     real = low.once(
         (w, F32), lambda: Tensor(w.name, w.shape, F32, data=arithmetic.dequantize(np.asarray(w.data), w))
     )
@@ -80,6 +103,19 @@ def fully_connected(layer: Layer) -> None:
     layer.finish(layer.summed(rows.inserted(rank, 1), rank, lambda w: w.inserted(0, 1)))
 
 
+def _before_shares(layer: Layer) -> tuple[View, View] | None:
+    """Attention has fewer sums than weights, so it is the sums that a softmax should scale."""
+    x, term = layer.x, layer.low.values.get(layer.x)
+    if not isinstance(term, Expression) or term.function is not steps.shared_out or layer.w.quantized:
+        return None
+    powers, shares = (each.reshape(x.shape) if isinstance(each, View) else None for each in term.arguments)
+    fewer = layer.shape[-1] < x.shape[-1] and not operator_of(layer.node, BatchMatmul).adj_x
+    if not (fewer and powers and shares) or shares.strides[-1]:
+        return None
+    layer.low.term(x)
+    return powers, shares.slice(x.rank - 1, 0, 1)
+
+
 def batch_matmul(layer: Layer) -> None:
     product = operator_of(layer.node, BatchMatmul)
     low, node = layer.low, layer.node
@@ -91,10 +127,12 @@ def batch_matmul(layer: Layer) -> None:
     def arrange(weights: View) -> View:
         return turned(weights, not product.adj_y).inserted(len(weights.shape) - 2, 1, 1)
 
-    rows = layer.inputs(turned(low.view(layer.x), product.adj_x), rows=-1)
+    view, shares = _before_shares(layer) or (low.view(layer.x), None)
+    rows = layer.inputs(turned(view, product.adj_x), rows=-1)
     pixels = node.output.shape[:-1]
     inputs = rows.broadcast((*pixels, rows.shape[-1])).inserted(len(pixels), 1)
-    layer.finish(layer.summed(inputs, len(pixels), arrange))
+    sums = layer.summed(inputs, len(pixels), arrange)
+    layer.finish(apply(steps.multiply, sums, shares.broadcast(layer.shape)) if shares else sums)
 
 
 def depthwise_convolution(layer: Layer) -> None:

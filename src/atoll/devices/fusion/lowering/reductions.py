@@ -217,12 +217,16 @@ def softmax(low: Lowering, node: Node) -> None:
         below = apply(steps.subtract, view, greatest)
         if operator.beta != 1:
             below = apply(steps.multiply, below, terms.filled(low, np.array(operator.beta, x.dtype), x.size))
-        powers = low.temporary(terms.formula("EXP", below), x.shape, x.dtype)
+        falls = x.dtype == F32 and operator.beta > 0
+        power = apply(steps.falling_exp, below) if falls else terms.formula("EXP", below)
+        powers = low.temporary(power, x.shape, x.dtype)
         idle = x.filled_with(-math.inf) if operator.beta > 0 else ()  # Their powers are zero.
         total, whole = Folded(low, powers, x.shape, [axis], "sum", x.dtype, idle), x.dtype.type(1)
     share = apply(
         steps.divide, terms.filled(low, np.array(whole), rows), apply(steps.convert, total, dtype=whole.dtype)
     )
     shares = _repeated(low.temporary(share, (rows,), whole.dtype), x.shape, axis)
-    result = apply(steps.multiply, apply(steps.convert, powers, dtype=whole.dtype), shares)
+    result = apply(
+        steps.shared_out, apply(steps.convert, powers, dtype=F32) if x.quantized else powers, shares
+    )
     low.define(y, terms.rounded(result, y, most=float(whole)) if y.quantized else result)

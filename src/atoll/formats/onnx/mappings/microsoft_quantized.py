@@ -180,7 +180,7 @@ def block_matmul(
     bits: int = 4,
     block_size: int = 0,
 ) -> Traced:
-    """The accuracy level only allows less precision, and atoll keeps float32."""
+    """Accuracy level 4 asks for an input of int8. The lower ones only allow less than float32."""
     values, steps = _unpacked(packed, bits).reshape(N, -1)[:, :K], scales.array().reshape(N, -1)
     require(
         values.shape[1] == K and steps.shape[1] == -(-K // block_size), "its weights do not fit its sizes"
@@ -196,7 +196,15 @@ def block_matmul(
         weights = x.beside((values.astype(np.float32) - offsets[:, blocks]) * steps[:, blocks])
     else:
         weights = in_blocks(packed, values, block_size, steps, offsets)
-    return x.apply("FULLY_CONNECTED", weights, bias, keep_num_dims=True, weights_only=True)
+    integers = accuracy_level == 4 and weights.tensor.quantized and K % block_size == 0
+    return x.apply(
+        "FULLY_CONNECTED",
+        weights,
+        bias,
+        keep_num_dims=True,
+        weights_only=not integers,
+        blockwise_input=integers,
+    )
 
 
 @maps("GatherBlockQuantized", domain=MICROSOFT, types=(2,))

@@ -27,9 +27,11 @@ class ScaledContraction(Contraction):
     - the scales;
     - unless one `zero` serves all, the zero points;
     - for integer inputs, `-sum(q - z)`, and then, with no further axes, each row's zero point as a level.
+      If they are `blockwise`, they have none, and that operand is each row's scale for each run.
     """
 
     zero: int | None = None
+    blockwise: bool = False
 
     @property
     def operands(self) -> int:
@@ -53,7 +55,9 @@ class ScaledContraction(Contraction):
                 start = operand.pointer + run.index * operand.strides[channel + 1]
                 return [(start + vector * v.lanes).load(v.lanes) for vector in vectors]
 
-            if self.product.sums == I32:
+            if self.blockwise:
+                sums = [total.to(I32) * (inputs.zero or 0) for total in of_run(others[-2])] * rows
+            elif self.product.sums == I32:
                 totals, levels = of_run(others[-2]), others[-1]
                 origins = [levels.pointer[row * levels.strides[axis]] + inputs.zero for row in range(rows)]
                 sums = [total.to(I32) * origin for origin in origins for total in totals]
@@ -66,6 +70,13 @@ class ScaledContraction(Contraction):
             here = [operand.at([*[0] * (channel + 1), run.index]) for operand in (inputs, weights)]
             sums = self.along_run(v, here[0], here[1], axis, channel, sums, zeros)
             factors = [scale.to(F32) for scale in of_run(scales)] * rows
+            if self.blockwise:
+                first, step = (
+                    others[-1].at([*[0] * (channel + 1), run.index]).pointer,
+                    others[-1].strides[axis],
+                )
+                by_row = [first[row * step].splat(v.lanes) for row in range(rows)]
+                sums = [part.to(F32) * by_row[place // len(vectors)] for place, part in enumerate(sums)]
             run.values = [
                 v.multiply_add(part.to(F32), factor, total)
                 for part, factor, total in zip(sums, factors, run.values, strict=True)

@@ -14,7 +14,7 @@ from atoll.devices.fusion.lowering.context import Shared
 from atoll.devices.fusion.lowering.windows import settle_padding
 from atoll.devices.fusion.views import View
 from atoll.graph import Graph, Node
-from atoll.passes.algebra import convolve_fewer_pixels
+from atoll.passes.algebra import multiply_fewer_values
 from atoll.passes.unrolling import lengthen_turns
 
 
@@ -25,7 +25,7 @@ def refusal(node: Node) -> str | None:
 def lower_into(
     shared: Shared, graph: Graph, inputs: Sequence[View], outputs: Sequence[View], any_shape: bool = False
 ) -> None:
-    graph = lengthen_turns(convolve_fewer_pixels(graph)) if shared.fuse else graph
+    graph = lengthen_turns(multiply_fewer_values(graph)) if shared.fuse else graph
     graph = settle_padding(graph, partial(best_tile, target=shared.target, any_shape=any_shape), uses_ring)
     low = CpuLowering(shared, CpuPlacement(graph, outputs, RULES, shared.target, shared.fuse))
     low.any_shape = any_shape

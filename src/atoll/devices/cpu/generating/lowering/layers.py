@@ -29,6 +29,7 @@ from atoll.operators.products import BatchMatmul
 # Cycles of the reduction kernel.
 _WIDENING_BOTH = 2.5  # For a vector of integer products.
 _ADDING_LANES = 4
+_TURNING = 3  # For a vector of run-time weights to be packed.
 
 _LIFTED = 2**22
 
@@ -118,6 +119,11 @@ class CpuLayer(Layer):
             sums = Sums(low, product, inputs, rank, everywhere)
             if weights.buffer.data is None and product.group == 1:
                 sums.live_depth = self._live_depth()
+                # One token's query meets each key only once, which is too little to pay for turning them.
+                turned = everywhere.strides[-1] == 1 != everywhere.strides[rank + 1] and not sums.live_depth
+                packing = weights.size * _TURNING / low.target.lanes
+                if turned and self._folding_cycles(sums) < sums.plan().cycles + packing:
+                    return self.biased(self.folded(inputs, rank, everywhere))
             return self.biased(sums)
 
         constant = self.constant_weights(weights.with_axes(everywhere.axes[rank:]))

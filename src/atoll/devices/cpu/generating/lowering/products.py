@@ -22,12 +22,12 @@ def convolution(low: CpuLowering, node: Node) -> None:
 
 @lowers("FULLY_CONNECTED")
 def fully_connected(low: CpuLowering, node: Node) -> None:
-    if scaled.suits_tile(node.input(1)):
+    if scaled.suits_tile(node):
         return scaled.fully_connected(low, node)
     products.fully_connected(CpuLayer(low, products.with_float_weights(low, node)))
 
 
-@lowers("BATCH_MATMUL")
+@lowers("BATCH_MATMUL", takes_expressions=True)
 def batch_matmul(low: CpuLowering, node: Node) -> None:
     products.batch_matmul(CpuLayer(low, node))
 

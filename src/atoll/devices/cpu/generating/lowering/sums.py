@@ -28,7 +28,8 @@ from atoll.graph import Shape
 from atoll.system.once import once
 
 _MOST_VECTORS = 8
-_UNPACKED_ROWS = 64  # Up to here run-time weights are not worth copying into better order.
+_UNPACKED_ROWS = 32  # Up to here run-time weights are not worth copying into better order.
+_COMPACT_STRIDE = 32  # Nor are they if their steps lie so close that they share the cache evenly.
 _SECOND_KERNEL = 1.03  # What a tail of channels must gain to be worth its own code.
 _USUAL_ROWS = 240  # What weights that serve many shapes are packed for. Tiles of most heights divide it.
 _FEW_ROWS = 256  # Up to here reading the weights takes longer than widening them, so they are kept narrow.
@@ -201,53 +202,41 @@ class Sums(Producer):
 
     def _arranged(self, weights: View, blocks: Blocks) -> View:
         """Run-time weights, with each channel's group of the depth together and the channels side by side."""
-        low, group, axis = self.low, self.product.group, self.rank + 1
+        low, group, axis, lanes = self.low, self.product.group, self.rank + 1, self.low.target.lanes
+        distinct = _distinct(weights, axis).blocks(axis, *blocks)
+        steps, rest = divmod(self.depth, group)
 
-        def grouped(view: View, start: int, steps: int, size: int) -> View:
-            view = view.blocks(len(view.shape) - 1, start, steps, size)
-            rank = len(view.shape)
-            return view.transpose([*range(axis), *range(axis + 1, rank - 1), axis])
+        def grouped(start: int, steps: int, size: int) -> View:
+            """[*leading, block, *taps, step, channel, place in the group]"""
+            view = distinct.blocks(len(distinct.shape) - 1, start, steps, size)
+            return view.transpose([*range(axis + 1), *range(axis + 2, len(view.shape) - 1), axis + 1])
 
         def arrange() -> View:
-            (steps, rest), lanes = divmod(self.depth, group), low.target.lanes
-            readable = (
-                group == weights.strides[axis] == 1
-                and weights.dtype == self.product.weights
-                and not weights.zero
+            # A block is one run through memory, whose steps are whole vectors and so within cache lines.
+            *lead, _, _, _ = grouped(0, 1, 1).shape
+            shape = (*lead, steps + (rest > 0), ceiling(blocks.width, lanes) * lanes, group)
+            last, launches, first = len(shape) - 1, low.shared.launches, len(low.shared.launches)
+            packed = View.new(shape, self.product.weights, weights.zero and 0).slice(
+                last - 1, 0, blocks.width
             )
-            if readable and (weights.strides[-1] % lanes == 0 or self.pixels <= _UNPACKED_ROWS):
-                return grouped(weights, 0, steps, 1)
-            distinct, zero = _distinct(weights, axis), weights.zero and 0
-            # Rows of whole vectors keep every load within one cache line.
-            shape = (
-                *distinct.shape[:axis],
-                *self.taps,
-                steps + (rest > 0),
-                ceiling(self.channels, lanes) * lanes,
-                group,
-            )
-            last = len(shape) - 1
-            packed = View.new(shape, self.product.weights, zero).slice(last - 1, 0, self.channels)
             if steps:
-                low.store(grouped(distinct, 0, steps, group), packed.slice(last - 2, 0, steps))
+                low.store(grouped(0, steps, group), packed.slice(last - 2, 0, steps))
             if rest:
                 end = packed.slice(last - 2, steps, 1)
-                low.store(grouped(distinct, steps * group, 1, rest), end.slice(last, 0, rest))
+                low.store(grouped(steps * group, 1, rest), end.slice(last, 0, rest))
                 low.clear(end.slice(last, rest, group - rest))
-            return packed.broadcast((*weights.shape[:axis], *packed.shape[axis:]))
+            launches[first:] = [launch._replace(packs=True) for launch in launches[first:]]
+            return packed
 
-        view = low.once((weights, self.product), arrange)
-        *lead, _, _ = view.axes
-        return view.with_axes(
-            [
-                *lead[:axis],
-                (blocks.number, blocks.width * group),
-                (blocks.width, 0),
-                *lead[axis:],
-                (blocks.width * group, 1),
-            ],
-            blocks.start * group,
-        )
+        readable = group == weights.strides[axis] == 1 and weights.dtype == self.product.weights
+        rows = self.pixels * self.shape[self.rank] // math.prod(distinct.shape[:axis])
+        compact = weights.strides[-1] % lanes == 0 and weights.strides[-1] <= _COMPACT_STRIDE
+        if readable and not weights.zero and (compact or rows <= _UNPACKED_ROWS):
+            view = grouped(0, steps, 1)
+        else:
+            view = low.once((weights, self.product, blocks), arrange)
+        view = view.with_axes([*view.axes[:-2], (blocks.width * group, 1)]).inserted(axis + 1, blocks.width)
+        return view.broadcast((*weights.shape[:axis], *view.shape[axis:]))
 
     def _matrices(self, weights: View) -> tuple[Shape, Weights]:
         """Constant weights that differ from pixel to pixel: how many there are along each axis, and all."""
