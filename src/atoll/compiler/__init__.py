@@ -73,24 +73,24 @@ def _cached(source: Source, options: Options, candidates: Candidates) -> Plan | 
 
 
 def _new(source: Source, options: Options, candidates: Candidates, control: Control) -> Plan:
-    import gc
-
     if name := candidates.taker_of_models():
         with failures_of(name):
             plan = Plan.restored(made := candidates[name].plan(source, source.twin, options, control))
         plan.from_cache = made.description["from_cache"]
         return plan
 
-    from atoll.compiler.steps import compile_steps, has_users_operator
+    from atoll.system.collector import collecting_seldom
 
-    plan = compile_steps(source, options, candidates, control)
-    if not has_users_operator(plan) and (key := _key(source, options, candidates)):
-        source.keep(key, plan.artifact())
-        if (kept := source.recall(key)) is not None:  # The cache's pages are shared with other processes.
-            plan = Plan.restored(kept)
-            plan.from_cache = False
-    if source.nbytes >= 1 << 20:
-        gc.collect()  # Compiling leaves cycles that hold the model and copies of its weights.
+    # Compiling leaves cycles that hold the model and copies of its weights.
+    with collecting_seldom(afterwards=source.nbytes >= 1 << 20):
+        from atoll.compiler.steps import compile_steps, has_users_operator
+
+        plan = compile_steps(source, options, candidates, control)
+        if not has_users_operator(plan) and (key := _key(source, options, candidates)):
+            source.keep(key, plan.artifact())
+            if (kept := source.recall(key, lean=True)) is not None:  # Other processes share its pages.
+                plan = Plan.restored(kept)
+                plan.from_cache = False
     return plan
 
 

@@ -14,14 +14,17 @@ from atoll.graph.graph import live
 from atoll.operators import Composer, deferred
 from atoll.operators.control import subgraph
 from atoll.operators.scans import Scan
+from atoll.operators.selections import Transpose
 from atoll.passes.arrays import set_row
 from atoll.passes.levels import keep_levels
+from atoll.system.files import let_go_behind
 
 MAX_STEPS = 1_000_000  # Nodes handled in all, with branches inlined and operators expanded.
 FOLDED_BYTES = 1 << 20  # What one fold may make out of nothing. Past that, it may only widen its inputs.
 FOLDED_WIDENING = 4
 FOLDED_WORK = 1 << 22
 SMALL_BYTES = 256  # Constants up to this size are merged by value.
+VIEWED_BYTES = 1 << 16  # A larger one is not copied to be transposed, since its device will pack it anyway.
 
 # A rewrite gives the tensor that takes the place of a node's one output, or None. It is handed each
 # tensor's producer, and a composer for the nodes that it needs.
@@ -143,13 +146,15 @@ class Simplifier:
         if values is None:
             return None
         for tensor, value in zip(node.outputs, values, strict=True):
-            tensor.data = np.asarray(value, order="C")
+            tensor.data = np.asarray(value, order=None if value.nbytes > VIEWED_BYTES else "C")
             tensor.shape, tensor.dynamic = tensor.data.shape, False
             if not any(
                 t.data is not None and np.may_share_memory(t.data, tensor.data) for t in node.operands
             ):
                 self._budget.folded_bytes -= tensor.nbytes
         keep_levels(node)
+        for tensor in node.operands:
+            let_go_behind(tensor.data)
         return node.outputs
 
     def _values(self, node: Node) -> Sequence[np.ndarray] | None:
@@ -161,9 +166,11 @@ class Simplifier:
             return values if values is not None and self._budget.affords(node) else None
         if not self._budget.affords(node):
             return None
+        if node.operator == Transpose.name and (data := node.input(0).data) is not None:
+            return operators.operator_of(node, Transpose).views(node, data)
         try:
             arrays = [t and (np.empty(t.shape, t.dtype) if t.data is None else t.data) for t in node.inputs]
-            return operators.evaluate(node, arrays)
+            return operators.evaluate(node, [a if a is None else np.asarray(a, order="C") for a in arrays])
         except InputError as error:
             raise ModelError(str(error)) from None
 

@@ -9,7 +9,8 @@ from atoll.service.errands import Turns
 from atoll.service.ledger import Ledger
 from atoll.service.residents import Residence
 from atoll.service.settings import ServiceSettings
-from atoll.system import host, processor
+from atoll.system import processor
+from atoll.system.memory import return_freed_memory
 
 INBOX_SHARE = 0.2  # Requests have memory of their own, or those that wait could leave none to run in.
 IDLE_BYTES = 256_000_000  # Workspaces beyond this are kept only while they are in constant use.
@@ -63,4 +64,4 @@ class Resources:
         for residence in self.residences:
             if residence.freed:
                 residence.freed = False
-                host.return_freed_memory()
+                return_freed_memory()

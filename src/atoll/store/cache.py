@@ -46,7 +46,7 @@ class Cache:
         """`wanted` is what `atoll.compile` takes as `cache`."""
         self.shelf = _shelf(wanted)
 
-    def get(self, key: object, *, unchecked: bool = False) -> Artifact | None:
+    def get(self, key: object, *, unchecked: bool = False, lean: bool = False) -> Artifact | None:
         """What was kept, if all of it is still sound. With `unchecked`, the caller checks the sections."""
         name, text = _named(key)
         entry = self.shelf.read(name)
@@ -62,7 +62,7 @@ class Cache:
                 return None
             for section, offset, size, mark in places:
                 content = data[offset : offset + size]
-                if len(content) != size or not (unchecked or _checksum(content) == mark):
+                if len(content) != size or not (unchecked or _checksum(content, lean) == mark):
                     return None
                 sections[section] = np.frombuffer(content, np.uint8)
         return Artifact(description, sections)
@@ -169,8 +169,10 @@ def _named(key: object) -> tuple[str, bytes]:
     return f"{checksum([text]).hex()}.entry", text
 
 
-def _checksum(data: memoryview) -> bytes:
-    return xxh3_128_digest(data) if len(data) < RESIDENT_SECTION else checksum(chunks(data))
+def _checksum(data: memoryview, lean: bool = False) -> bytes:
+    """If `lean`, no large section stays in memory, since the caller still holds a copy."""
+    resident = len(data) < (LARGE_SECTION if lean else RESIDENT_SECTION)
+    return xxh3_128_digest(data) if resident else checksum(chunks(data))
 
 
 def _same(one: memoryview, other: memoryview) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 from atoll.devices.protocol import Artifact
 from atoll.errors import DeviceError, InputError, PackageError
 from atoll.store.cache import Cache
-from atoll.store.held import HeldFile, Origin, is_package
+from atoll.store.held import LARGE, HeldFile, Origin, is_package
 from atoll.store.sections import joined
 
 if TYPE_CHECKING:
@@ -144,6 +144,8 @@ class Source:
     def model(self) -> Model:
         from atoll import formats
 
+        if self.nbytes > LARGE:  # Mapped, only the part that is being packed needs to be in memory.
+            self.settle()
         model, files, *_ = self.contents()
         if isinstance(model, Artifact):
             from atoll.graph.serial import deserialise
@@ -158,9 +160,9 @@ class Source:
         # Garbage that points into a copy does not keep the cache's file open.
         return formats.read(bytes(model) if len(model) < SMALL else model, files)
 
-    def recall(self, key: object) -> Artifact | None:
+    def recall(self, key: object, *, lean: bool = False) -> Artifact | None:
         """What the cache keeps for this content under a key."""
-        return self.cache.get([self._identity(), key]) if self.cache.shelf.keeps else None
+        return self.cache.get([self._identity(), key], lean=lean) if self.cache.shelf.keeps else None
 
     def keep(self, key: object, artifact: Artifact) -> None:
         if self.cache.shelf.keeps:

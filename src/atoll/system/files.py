@@ -14,6 +14,7 @@ from atoll.system.memory import map_over
 from atoll.system.systemd import unit_folder
 
 read_at, write_at = os.pread, os.pwrite
+_WORTH_LETTING_GO = 1 << 16
 
 
 class _FileMapping(mmap.mmap):
@@ -38,6 +39,15 @@ def let_go(data: memoryview) -> None:
     """Take the pages of a mapped file out of this process's memory. They come back when next read."""
     if isinstance(data.obj, _FileMapping):
         data.obj.madvise(mmap.MADV_DONTNEED)
+
+
+def let_go_behind(array: np.ndarray | None) -> None:
+    """As `let_go`, for the file that an array is a view of, if it is one and the array is not small."""
+    owner: object = array if array is not None and array.nbytes >= _WORTH_LETTING_GO else None
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, memoryview):
+        let_go(owner)
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from pathlib import Path, PurePosixPath
 
 _CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 _libc = ctypes.CDLL(None)
-_trim = getattr(_libc, "malloc_trim", None)  # Only glibc has it, or needs it.
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # Few C libraries wrap it.
 _SCHEDULING = struct.Struct("IIQiIQQQ")  # Size, policy, flags, niceness, priority, slice, deadline, period.
 _SHORTEST_SLICE = 100_000  # Nanoseconds.
@@ -48,11 +47,6 @@ def process_name(process: int) -> str:
     with suppress(OSError):
         return Path(f"/proc/{process}/comm").read_text(errors="replace").strip()
     return "unknown"
-
-
-def return_freed_memory() -> None:
-    if _trim:
-        _trim(ctypes.c_size_t(0))
 
 
 def take_short_turns() -> None:

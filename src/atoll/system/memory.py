@@ -34,6 +34,11 @@ def private_memory(nbytes: int) -> np.ndarray:
     return memory[start : start + nbytes]
 
 
+def return_freed_memory() -> None:
+    if trim := getattr(process, "malloc_trim", None):  # Only glibc has it, or needs it.
+        trim(ctypes.c_size_t(0))
+
+
 def executable_memory(code: np.ndarray | bytes) -> np.ndarray:
     """A private copy of machine code, which is never writable and executable at once."""
     memory = private_memory(len(code))

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from atoll.errors import ModelError
 from atoll.formats.onnx import tensors
 from atoll.formats.onnx.nodes import NodeReader, opsets_of, widened
+from atoll.formats.onnx.parsing import parsed
 from atoll.formats.onnx.scopes import Namespace, Refused, Typed
 from atoll.formats.onnx.tensors import Unsupported, text
 from atoll.formats.tflite.saving import SavableModel
@@ -28,15 +28,18 @@ class OnnxModel(SavableModel):
 
 
 def companions(data: bytes | memoryview) -> list[str]:
-    model = _parsed(data)
+    model = parsed(data)
     stored = (each for graph in (model.graph, *model.functions) for each in tensors.stored_in(graph))
-    return sorted({tensors.location(each) for each in stored if tensors.is_external(each)})
+    return sorted(
+        {tensors.location(each) for each in stored if tensors.is_external(each)} - {tensors.OWN_FILE}
+    )
 
 
 def read(data: bytes | memoryview, files: Mapping[str, memoryview]) -> SavableModel:
-    """Constants that lie in `files` are views of those."""
-    proto = _parsed(data)
-    reader, scope = NodeReader(proto, files), Namespace(opsets_of(proto.opset_import))
+    """Large constants are views of these buffers."""
+    proto = parsed(data)
+    reader = NodeReader(proto, {**files, tensors.OWN_FILE: memoryview(data)})
+    scope = Namespace(opsets_of(proto.opset_import))
     model = OnnxModel([], [], scope.nodes, text(proto.graph.name))
     reader.initializers(proto.graph, scope)
     for port in proto.graph.input:
@@ -73,15 +76,6 @@ def read(data: bytes | memoryview, files: Mapping[str, memoryview]) -> SavableMo
     verify(model)
     model.subgraphs = model.graphs()
     return model
-
-
-def _parsed(data: bytes | memoryview) -> onnx.ModelProto:
-    model = onnx.ModelProto()
-    with suppress(DecodeError):
-        model.ParseFromString(data)  # type: ignore[arg-type]
-        if model.HasField("graph") and model.opset_import:
-            return model
-    raise ModelError("the ONNX file is damaged or cut short; copy or download it again")
 
 
 def _element_type(port: onnx.ValueInfoProto) -> int:

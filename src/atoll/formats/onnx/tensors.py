@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
@@ -12,6 +13,9 @@ from onnx import TensorProto, numpy_helper
 from atoll.errors import ModelError
 from atoll.graph import Tensor, limits
 from atoll.operators import require
+
+LARGE = 1 << 16  # Bytes of a constant, from which it is worth not copying.
+OWN_FILE = "\0"  # As a location of external data, it stands for the model's file. No other can have the name.
 
 # The types that an input or output may have.
 PORTS: dict[int, np.dtype] = {
@@ -70,7 +74,10 @@ def constant(proto: TensorProto, name: str, files: Mapping[str, memoryview]) -> 
             data = numpy_helper.to_array(inside).astype(dtype, copy=False)
     except (ValueError, TypeError, OverflowError) as error:
         raise ModelError(f"the file is damaged: the constant {name!r:.80} is not whole ({error})") from None
-    data = data.view(np.uint8) != 0 if dtype == np.bool_ else np.require(data, requirements="A")
+    if dtype == np.bool_:
+        data = data.view(np.uint8) != 0
+    elif data.nbytes < LARGE:
+        data = np.require(data, requirements="A")
     return Tensor(name, shape, dtype, data=np.asarray(data), storage=NARROW.get(code))
 
 
@@ -117,11 +124,15 @@ def _entries(proto: TensorProto) -> dict[str, str]:
     return {text(entry.key): text(entry.value) for entry in proto.external_data}
 
 
+def stored_bytes(proto: TensorProto) -> int:
+    bits = 4 if proto.data_type in NARROW else 8 * PORTS.get(proto.data_type, np.dtype("f2")).itemsize
+    return -(-math.prod(proto.dims[: limits.MAX_RANK + 1]) * bits // 8)
+
+
 def _external(proto: TensorProto, files: Mapping[str, memoryview]) -> memoryview:
     entries, name = _entries(proto), location(proto)
     require(name in files, f"the model keeps weights in the file {name!r:.200}, which is missing")
-    bits = 4 if proto.data_type in NARROW else 8 * PORTS.get(proto.data_type, np.dtype("f2")).itemsize
-    offset, length = entries.get("offset") or "0", -(-int(np.prod(proto.dims, dtype=object)) * bits // 8)
+    offset, length = entries.get("offset") or "0", stored_bytes(proto)
     require(offset.isdecimal() and len(offset) < 20, f"the file is damaged: {offset!r:.40} is no offset")
     require(
         int(offset) + length <= len(files[name]),

@@ -11,9 +11,12 @@ from atoll.devices.cpu.running.interface import Base
 from atoll.devices.fusion.kernel import Launch
 from atoll.devices.fusion.memory import ALIGNMENT, Arena, Memory, unique_names
 from atoll.devices.fusion.views import Storage, View
+from atoll.system.files import let_go_behind
+from atoll.system.memory import return_freed_memory
 
 _SPARE_BYTES = 3 << 20
 _LARGE_BYTES = 16 << 10
+_COPIED_BYTES = 8 << 20
 
 
 class CpuMemory(Memory):
@@ -77,10 +80,17 @@ def weight_sections(
     """The constants' bytes, and where the model's own lie among them."""
     sections = {"weights": memory.weights()[0]}
     places = {buffer: (start, "weights") for buffer, start in memory.constants.items()}
+    freed = 0
     for number, buffer in enumerate(large):
         # A dot product may read on to a whole group.
         section = sections[f"weights{number}"] = np.zeros(buffer.nbytes + ALIGNMENT, np.uint8)
-        section[: buffer.nbytes] = np.asarray(buffer.data)
+        data, buffer.data = np.asarray(buffer.data), section[: buffer.nbytes]  # So only one is held twice.
+        for start in range(0, data.size, _COPIED_BYTES):
+            buffer.data[start : start + _COPIED_BYTES] = data[start : start + _COPIED_BYTES]
+            let_go_behind(data)
+        if (freed := freed + buffer.nbytes) > _COPIED_BYTES:  # No section fits the gap that its data left.
+            freed = 0
+            return_freed_memory()
         places[buffer] = 0, f"weights{number}"
     named = unique_names(places).items()
     return sections, [

@@ -9,6 +9,7 @@ from atoll.devices.fusion.lowering.context import Lowering
 from atoll.devices.fusion.lowering.rules import Rules
 from atoll.devices.fusion.views import View
 from atoll.graph import Graph, Node
+from atoll.system.files import let_go_behind
 
 
 def refusal(rules: Rules, node: Node) -> str | None:
@@ -36,6 +37,8 @@ def lower_nodes(
         assert rule is not None
         with low.working_on(node):
             rule.lower(low, node)
+        for tensor in node.operands:  # Once weights are packed, the model's file need not stay in memory.
+            let_go_behind(tensor.data)
     for tensor, out in zip(graph.outputs, outputs, strict=True):
         # One branch may give nothing where the other gives much. Stale integers might serve as indices.
         vacant = tensor.dtype.kind == "f" and any(each.size.data == 0 for each in tensor.extents)
