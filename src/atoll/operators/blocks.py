@@ -50,12 +50,15 @@ def look_up_blocks(add: Composer, table: Tensor, ids: Tensor, out: Tensor) -> No
     values, scales, zeros, nibbles = row_blocks(table)
     half, odd = divmod(values.shape[2], 2)
     if nibbles and not odd:
-        both = of_rows(values[..., :half] | values[..., half:] << 4)
-        high = add("FLOOR", add("MUL", both, 1 / 16))
-        rows = add("CONCATENATION", add("SUB", both, add("MUL", high, 16.0)), high, axis=-1)
+        both = add("GATHER", (values[..., :half] | values[..., half:] << 4)[:, :, None], ids)
+        parted = add("RIGHT_SHIFT", add("CAST", both, out=add.tensor(np.int32)), [[0], [4]])
+        rows = add("CAST", add("BITWISE_AND", parted, 15), out=add.like(out))
+        rows = add("RESHAPE", rows, [*ids.shape, *values.shape[1:]])
     else:
         rows = of_rows(values)
     zero = float(zeros.flat[0]) if (zeros == zeros.flat[0]).all() else of_rows(zeros[..., None])
     real = add("MUL", add("SUB", rows, zero), of_rows(scales[..., None]))
-    real = add("RESHAPE", real, [*ids.shape, values[0].size])
-    add("SLICE", real, [0] * real.rank, [*ids.shape, table.shape[1]], out=out)
+    whole = values[0].size == table.shape[1]
+    real = add("RESHAPE", real, [*ids.shape, values[0].size], out=out if whole else None)
+    if not whole:
+        add("SLICE", real, [0] * real.rank, [*ids.shape, table.shape[1]], out=out)
