@@ -14,7 +14,7 @@ from atoll.passes.order import specialise
 from tests import corpus
 from tests.cpu.harness import NATIVE, Trial
 from tests.operators.cases import CASES
-from tests.operators.harness import I32, assert_agree, case, fed, given
+from tests.operators.harness import I32, Form, assert_agree, case, fed, given
 from tests.operators.sweep import FORMS, sweep
 from tests.running import on_reference
 
@@ -83,6 +83,13 @@ def test_any_other_node_in_numpy_gives_one_notice(caplog):
 def test_a_result_of_nothing_is_a_constant():
     each = case("SUM", fed((3, 0)), [1])
     assert each.run(["cpu"])[0].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("alpha", "scale"), [(0.1, 0.03), (-0.5, 0.05), (0.0, 0.0001)])
+def test_a_quantized_leaky_relu_has_the_same_bits_for_every_level(alpha, scale):
+    x = given(np.arange(-128, 128), Form("int8", 0.05, -3))
+    each = case("LEAKY_RELU", x, out=Form("int8", scale, -99), alpha=alpha)
+    np.testing.assert_array_equal(each.run(["cpu"]), each.evaluate())
 
 
 def test_a_range_too_long_to_be_a_constant():

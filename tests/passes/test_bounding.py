@@ -107,6 +107,13 @@ def test_the_fast_path_of_open_sizes_takes_only_what_fits(doubler):
         assert run((x, three), outputs, None) is None
 
 
+def test_a_later_run_leaves_a_large_result_alone(doubler):
+    x = weights(4, 2)
+    first, second, few = (doubler.run(x, np.array(n, np.int32))[1] for n in (200_000, 200_001, 9))
+    assert not np.shares_memory(first, second) and few.base is None
+    assert_identical([first, second], [np.arange(n, dtype=np.int32) for n in (200_000, 200_001)])
+
+
 def test_a_profile_is_of_the_program_that_runs(doubler):
     assert doubler.profile(weights(9, 2), np.array(5, np.int32), runs=1).kernels
     assert len(doubler._variants()._kept) == 1

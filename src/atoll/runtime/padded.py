@@ -82,8 +82,14 @@ class Padder:
         self.count = len({number for _, _, number in self.bounds.free})
         self.room = self.bounds.capacities[self.count :]  # Of the sizes from the data.
         self.rooms = [tuple(room for axis in axes for _, room in axis) for axes in self.bounds.outputs]
+        self.gapless = [self._is_gapless(axes) for axes in self.bounds.outputs]
         self.fits: dict[Shapes, LiveParts | None] = {}
         self._settled: dict[tuple[int, ...], list[tuple[Part, Shape]]] = {}
+
+    def _is_gapless(self, axes: Sequence[Sequence[tuple[int, int]]]) -> bool:
+        """Whether only an output's outermost size varies."""
+        sizes = [step for axis in axes for step, room in axis if room > 1]
+        return all(self.bounds.steps[step][0] == "=" for step in sizes[1:])
 
     def settled(self, fit: LiveParts, report: np.ndarray) -> list[tuple[Part, Shape]]:
         """Where the outputs lie, with the sizes that the data gave."""
@@ -148,7 +154,13 @@ class _Workspace:
         ports = padder.inputs
         self._holders = [(at, allocate(ports[at].shape, ports[at].dtype)) for at in sorted(padder.open)]
         self._report = np.zeros(padder.bounds.reported, np.int32)
-        self._places = [*(allocate(port.shape, port.dtype) for port in padder.outputs), self._report]
+        # A large output with no gaps is new for each run, and the caller may get its start without a copy.
+        self._places = [
+            None
+            if gapless and math.prod(port.shape) * port.dtype.itemsize > _AT_ONCE
+            else allocate(port.shape, port.dtype)
+            for port, gapless in zip(padder.outputs, padder.gapless, strict=True)
+        ]
 
     def run(
         self,
@@ -179,10 +191,12 @@ class _Workspace:
             raise
         for at, (part, shape) in enumerate(parts):
             live = results[at].reshape(padder.rooms[at])[part or ...]
-            if outputs is None or (out := outputs[at]) is None:
-                out = np.empty(shape, live.dtype)
-            results[at] = out
-            _copy(out.reshape(live.shape), live, control)
+            out = None if outputs is None else outputs[at]
+            if out is None and self._places[at] is None and 2 * live.size >= results[at].size:
+                results[at] = live.reshape(shape)
+            else:
+                results[at] = out = np.empty(shape, live.dtype) if out is None else out
+                _copy(out.reshape(live.shape), live, control)
         del results[given]
         return results
 
@@ -198,7 +212,7 @@ class _Workspace:
         self._report.fill(0)
         self._report[0] = 1
         try:
-            results = self._runner(reads, [*self._places, *after], control)
+            results = self._runner(reads, [*self._places, self._report, *after], control)
         except InputError:
             padder.settled(
                 fit, self._report

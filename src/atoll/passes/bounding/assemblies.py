@@ -156,7 +156,7 @@ def _range_of_data(scope: Scope, *given: Tensor) -> Padded:
     scope.checks.append(scope.op("RESHAPE", valid := scope.all_of([moves, leads]), np.zeros(0, np.int32)))
     count = scope.bind(scope.new_symbol(), scope.select(valid, scope.op("NEG", fewer), 0))
     offsets = scope.op("MUL", scope.cast(scope.counting(count.full), start.dtype), delta)
-    return scope.held(scope.op("ADD", offsets, start), axes_of([count]))
+    return scope.held(scope.op("ADD", offsets, start, axes=(axes := axes_of([count]))), axes)
 
 
 @teaches("RANGE")

@@ -118,7 +118,9 @@ def _two_slopes(low: Lowering, chain: TableChain, y: Tensor) -> Term | None:
     if not np.array_equal(np.rint(x.astype(F32) * right).clip(least, most), wanted):
         negative = terms.formula("LESS", real, terms.filled(low, 0.0, y.size))
         factor = terms.formula("SELECT_V2", negative, terms.filled(low, left, y.size), factor)
-    return apply(steps.quantize, apply(steps.multiply, real, factor), low=least, high=most, tame=True)
+    short = bool(low.target.slow_conversions and 256 * np.abs(factors).max() < SHORT)
+    product = apply(steps.multiply, real, factor)
+    return apply(steps.quantize, product, low=least, high=most, tame=True, short=short)
 
 
 def _picks_a_level(node: Node) -> bool:
