@@ -38,6 +38,10 @@ class NodeArg:
     def _is_fixed(self) -> bool:
         return self._ranked and all(isinstance(size, int) for size in self._shape)
 
+    def _free_lengths(self) -> int:
+        """How many sizes are free, beside the batch."""
+        return sum(not isinstance(size, int) for size in self._shape[1:]) if self._ranked else 1
+
     def _checked(self, value: object) -> np.ndarray:
         """An array, a nested list or an `OrtValue`, as an array that suits this input."""
         if isinstance(value, list):

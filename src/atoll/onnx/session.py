@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from _thread import allocate_lock
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -260,14 +261,23 @@ class InferenceSession:
         return [results[self._positions[name]] for name in wanted] if wanted else results
 
     def _compiled(self, arrays: list[np.ndarray]) -> Net:
+        free = max((each._free_lengths() for each in self._inputs_meta), default=0)
+
+        def start(shapes: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+            assert self._source is not None
+            self._net = self._net or atoll.compile(
+                self._source, input_shapes=shapes, shapes_vary=free > 0, **self._settings
+            )
+            return shapes
+
         with self._changing:
-            if self._net is None:
-                assert self._source is not None
-                shapes = [array.shape for array in arrays]
-                vary = not all(isinstance(size, int) for each in self._inputs_meta for size in each.shape[1:])
-                self._net = atoll.compile(
-                    self._source, input_shapes=shapes, shapes_vary=vary, **self._settings
-                )
+            shapes: Sequence[Sequence[int]] = [array.shape for array in arrays]
+            if free == 1 and self._source and not self._net:
+                # Each process brings another length. Starting from the same one, they all find the program
+                # for every length in the cache. A picture's size mostly stays, and is worth code of its own.
+                shapes = self._source.remember("first shapes", partial(start, shapes))
+            start(shapes)
+            assert self._net is not None
             return self._net
 
 

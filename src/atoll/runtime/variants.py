@@ -178,7 +178,7 @@ class Variants:
 
     def _new(self, shapes: Shapes, load: Load, request: Request) -> Instance:
         history = self._history
-        if self._first.latest().used:
+        if self._first.latest().used or (self._options.room and self._options.room.shared):
             history.note(self._first.shapes)
         # A program may have the room for these shapes and still not serve them.
         opens = self._first.on_host and all(map(all, shapes))
