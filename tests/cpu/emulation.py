@@ -82,7 +82,7 @@ INSTRUCTIONS = {
 class _Instruction(Mathematics):
     """A function on vectors. Calling one compiles several times faster than repeating its body."""
 
-    spend = None
+    spend, _repeated = None, 0
 
     def __init__(self, module, name, result, arguments, meaning):
         self.function = ir.Function(module, name, result, [a.ir.type for a in arguments])

@@ -33,7 +33,9 @@ class Share(NamedTuple):
         waits = 0.0
         for buffer, touched in self.touched:
             if (nbytes := shrunk.get(buffer, buffer.nbytes)) > _BANDWIDTHS[0][0]:
-                waits += touched / _BANDWIDTHS[bisect_left(_BANDWIDTHS, (nbytes,))][1]
+                wait = touched / _BANDWIDTHS[bisect_left(_BANDWIDTHS, (nbytes,))][1]
+                # Weights are read in order, and so arrive while the kernel works.
+                waits += wait if buffer.data is None else max(wait - self.cycles / 2, wait / 4)
         return self.cycles + waits
 
 
