@@ -8,7 +8,9 @@ from atoll.devices.cpu.generating import generator
 from atoll.devices.cpu.generating.kernels.dot import Dot
 from atoll.devices.cpu.generating.kernels.reduction import Reduction
 from tests.cpu.harness import RUNNABLE
+from tests.passes.test_bounding import decoder
 from tests.passes.varying import MODELS, MOST, SIZES, compare
+from tests.running import on_defaults
 
 
 @pytest.mark.slow
@@ -41,3 +43,14 @@ def test_every_product_stops_early(name):
     along = [each for each in found if isinstance(each.kernel, Reduction) and "SOFTMAX" in each.label]
     along += [launch for launch in products if "BATCH_MATMUL" in launch.label][-1:]
     assert all(max(stop.axis for stop in each.stops) >= len(each.views[-1].shape) for each in along)
+
+
+@pytest.mark.slow
+def test_a_turn_does_not_copy_all_the_room_of_a_value_that_grows():
+    with mock.patch.object(generator, "with_stops", side_effect=generator.with_stops) as spy:
+        on_defaults(decoder())
+    [launches] = spy.call_args.args
+    landings = [place for place, launch in enumerate(launches) if launch.lands]
+    turn = launches[landings[0] : landings[-1]]
+    assert [each.label for each in turn if "UPDATE" in each.label and each.views[-1].size > 8] == []
+    assert any("UPDATE" in each.label for each in turn)

@@ -318,7 +318,7 @@ def random_model(seed):
         return b.node("BATCH_MATMUL", scores, other, **options)
 
     def kept(x):
-        rows = b.node("WHERE", b.node("GREATER", b.argmax(b.node("REDUCE_MAX", x, [0])), np.int64(2)))
+        rows = b.node("WHERE", b.node("GREATER", b.argmax(b.node("REDUCE_MAX", x, [0])), 2))
         return b.node("PAD", b.gather(x, b.node("RESHAPE", rows, [-1]), 1), [(0, 0), (0, 1), (0, 0)])
 
     def sliced(x):
@@ -351,7 +351,7 @@ def random_model(seed):
         lambda x: image(lambda x, pair: b.max_pool2d(x, pair(3), stride=pair(2), padding="SAME"))(x),
         lambda x: b.node("PAD", x, [(0, 0), (number(3) - 1, number(3) - 1), (0, 0)]),
         lambda x: b.node("CONCATENATION", x, earlier[number(len(earlier)) - 1], axis=1),
-        lambda x: b.subtract(x, b.mean(x, number(2) - 1, keep_dims=True), **options),
+        lambda x: b.add(x, b.mean(x, number(2) - 1, keep_dims=True), **options),
         lambda x: b.add(x, b.node("REDUCE_MIN", earlier[-1], [0, 1], keep_dims=True), **options),
         lambda x: b.transpose(b.softmax(b.transpose(x, (0, 2, 1))), (0, 2, 1)),
         lambda x: reshaped(b, b.transpose(x, (1, 2, 0)), size_of(b, x, 0), -1, 8),

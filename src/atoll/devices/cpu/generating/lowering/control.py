@@ -17,6 +17,8 @@ from atoll.devices.fusion.views import View
 from atoll.graph import Graph, Node, Tensor
 from atoll.operators.control import subgraph
 
+_UPDATES = ("DYNAMIC_UPDATE_SLICE", "SCATTER_INTO")
+
 
 def _alike(inner: Sequence[Tensor], outer: Sequence[Tensor]) -> bool:
     pairs = zip(inner, outer, strict=True)
@@ -68,10 +70,21 @@ def _updated(body: Graph) -> list[bool]:
     readers, returned = body.consumers(), Counter(body.outputs)
     return [
         [(each.operator, each.inputs[0], each.output) for each in readers[before]]
-        in ([("DYNAMIC_UPDATE_SLICE", before, after)], [("SCATTER_INTO", before, after)])
+        in [[(name, before, after)] for name in _UPDATES]
         and (returned[before], returned[after]) == (0, 1)
         for before, after in zip(body.inputs, body.outputs, strict=True)
     ]
+
+
+def _postponed(body: Graph, in_place: Sequence[bool]) -> dict[int, Node]:
+    """The nodes that change a part of a value which others read, but whose result only the next turn does."""
+    makers, readers, returned = body.producers(), body.consumers(), Counter(body.outputs)
+    return {
+        place: node
+        for place, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=True))
+        if (node := makers.get(after)) and node.operator in _UPDATES and node.inputs[0] is before
+        if not (in_place[place] or readers[after] or returned[after] > 1 or before in node.inputs[1:])
+    }
 
 
 @lowers("WHILE", unless=_refusal)
@@ -83,16 +96,23 @@ def loop(low: Lowering, node: Node) -> None:
         for tensor, changed in zip(node.operands, changes, strict=True)
     ]
     # The body may read any value after it has written another, so new ones wait until it has ended.
+    late = _postponed(body, in_place := _updated(body))
     following = [
-        low.placement.new(t) if changed and not in_place else view
-        for t, view, changed, in_place in zip(node.operands, values, changes, _updated(body), strict=True)
+        low.placement.new(tensor) if changes[place] and not (in_place[place] or place in late) else view
+        for place, (tensor, view) in enumerate(zip(node.operands, values, strict=True))
     ]
+    parts = {t: low.placement.new(t) for each in late.values() for t in each.operands[1:] if t.data is None}
+    kept = [body.inputs[place] if place in late else tensor for place, tensor in enumerate(body.outputs)]
+    early = Graph(body.inputs, [*kept, *parts], [each for each in body.nodes if each not in late.values()])
     condition = View.new(subgraph(node, "cond").outputs[0].shape, BOOL)
     _land(low, start)
     lower_into(low.shared, subgraph(node, "cond"), values, [condition])
     _jump(low, end, unless=condition)
-    lower_into(low.shared, body, values, following)
+    lower_into(low.shared, early, values, [*following, *parts.values()])
     fence(low)  # Or a band, whose tasks overlap, could join the body to these copies.
+    for place, update in late.items():
+        graph = Graph([update.input(0), *parts], update.outputs, [update])
+        lower_into(low.shared, graph, [values[place], *parts.values()], [values[place]])
     sizes = dict(zip(body.outputs, following, strict=True))
     for tensor, source, target in zip(body.outputs, following, values, strict=True):
         with low.filling(tensor, target, sizes):
