@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from itertools import accumulate
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from atoll.devices.cpu.generating.costs import CYCLES_PER_SECOND, SLICE, Costs
 from atoll.devices.cpu.generating.entry import driver_text
 from atoll.devices.cpu.generating.lowering import lower
 from atoll.devices.cpu.generating.memory import CpuMemory, place_buffers, set_apart, weight_sections
-from atoll.devices.cpu.generating.pacing import long_launches, paced
+from atoll.devices.cpu.generating.pacing import is_long, paced
 from atoll.devices.cpu.generating.schedule import TaskCutter
 from atoll.devices.cpu.generating.stops import with_stops
 from atoll.devices.cpu.generating.targets import BASELINES, TARGETS, Vectors
@@ -42,7 +42,14 @@ class Schedule(NamedTuple):
     threads: int
 
 
-def schedule(graph: Graph, target: type[Vectors], options: Options, control: Control) -> Schedule:
+def schedule(
+    graph: Graph,
+    target: type[Vectors],
+    options: Options,
+    control: Control,
+    ready: Callable[[Batch, int], None] | None = None,
+) -> Schedule:
+    """`ready` gets each batch as soon as it is cut, and the most threads that may share it."""
     lowering = lower(graph, target, options, control)
     threads, batches = min(options.threads, MAX_THREADS), []
     most = threads
@@ -55,6 +62,8 @@ def schedule(graph: Graph, target: type[Vectors], options: Options, control: Con
     for batch in TaskCutter(target, threads, launches, options.fuse).batches():
         control.check()
         batches.append(batch)
+        if ready:
+            ready(batch, most)
     return Schedule(batches, lowering.faults, min(most, max((batch.tasks for batch in batches), default=1)))
 
 
@@ -69,24 +78,15 @@ def _generate(
     target = TARGETS[name]
     baseline = BASELINES[target.triple]
     translator.add(driver_text(baseline), baseline)
-    batches, faults, threads = schedule(graph, target, options, control)
+    kernels = _Kernels(translator, target, options.verbosity)
+    batches, faults, threads = schedule(graph, target, options, control, kernels.add)
     launches = [launch for batch in batches for launch in batch.launches]
-    keys = [key_of(launch) for launch in launches]
-    names = {key: f"kernel{number}" for number, key in enumerate(dict.fromkeys(keys))}
-    if options.verbosity >= 2:
-        _log_kernels(batches, iter([names[key] for key in keys]))
-    long = set(map(key_of, long_launches(batches, threads)))
-    for key, kernel in names.items():
-        control.check()
-        translator.add(_text(kernel, key, key in long, target, options.verbosity), target)
     large = set_apart(batches, Base.ARRAYS + len(graph.inputs) + len(graph.outputs))
     memory = place_buffers(batches, threads, options.reuse_buffers)
     weights, listing = weight_sections(memory, large)
     driver, *images = translator.images(control.check)
     starts = accumulate((image.code.size for image in images), initial=0)
-    entries = {
-        key: at + image.symbols["kernel"] for key, image, at in zip(names, images, starts, strict=False)
-    }
+    entries = [at + image.symbols["kernel"] for image, at in zip(images, starts, strict=False)]
     description: Description = {
         "target": name,
         "threads": threads,
@@ -103,8 +103,8 @@ def _generate(
         "loops": has_no_bound(batches),
         "weights": listing,
     }
-    code = {name: image.code for name, image in zip(names.values(), images, strict=True)}
-    tables = _tables(batches, [entries[key] for key in keys], memory)
+    code = {f"kernel{number}": image.code for number, image in enumerate(images)}
+    tables = _tables(batches, [entries[number] for number in kernels.called], memory)
     return Artifact(description, {**code, "driver": driver.code, **tables, **weights})
 
 
@@ -143,23 +143,34 @@ def emit(module: ir.Module, name: str, key: Key, target: type[Vectors], long: bo
     v.finish()
 
 
-def _text(name: str, key: Key, long: bool, target: type[Vectors], verbosity: int) -> str:
-    """A module for one kernel, whose code then depends on no other's and is kept once for all that use it."""
-    emit(module := ir.Module(), "kernel", key, target, long)
-    if verbosity >= 3:
-        log.debug("IR of %s:\n%s", name, module)
-    if verbosity >= 4:
-        log.debug("assembly of %s:\n%s", name, llvm.assembly(module, target))
-    return str(module)
+class _Kernels:
+    """Each distinct one goes to LLVM when it is first needed, and compiles while later batches are cut."""
 
+    def __init__(self, translator: machine.Translator, target: type[Vectors], verbosity: int) -> None:
+        self._translator, self._target, self._verbosity = translator, target, verbosity
+        self._numbers: dict[tuple[Key, bool], int] = {}
+        self._stage = 0
+        self.called: list[int] = []  # The number of each launch's.
 
-def _log_kernels(batches: Sequence[Batch], names: Iterator[str]) -> None:
-    for stage, batch in enumerate(batches):
+    def add(self, batch: Batch, threads: int) -> None:
         for launch in batch.launches:
-            kind, shape = type(launch.kernel).__name__, list(launch.views[-1].shape)
-            log.debug(
-                "stage %d: %d x %s %s %s for %s", stage, batch.tasks, next(names), kind, shape, launch.label
-            )
+            known, kernel = len(self._numbers), (key_of(launch), is_long(launch, batch, threads))
+            self.called.append(number := self._numbers.setdefault(kernel, known))
+            if self._verbosity >= 2:
+                what = f"kernel{number} {type(launch.kernel).__name__} {list(launch.views[-1].shape)}"
+                log.debug("stage %d: %d x %s for %s", self._stage, batch.tasks, what, launch.label)
+            if number == known:
+                self._write(*kernel)
+        self._stage += 1
+
+    def _write(self, key: Key, long: bool) -> None:
+        """As a module of its own, so that its code depends on no other's and is kept once for all users."""
+        emit(module := ir.Module(), "kernel", key, self._target, long)
+        if self._verbosity >= 3:
+            log.debug("IR:\n%s", module)
+        if self._verbosity >= 4:
+            log.debug("assembly:\n%s", llvm.assembly(module, self._target))
+        self._translator.add(str(module), self._target)
 
 
 def _tables(batches: Sequence[Batch], addresses: Sequence[int], memory: CpuMemory) -> dict[str, np.ndarray]:

@@ -7,7 +7,7 @@ changes no result.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from atoll.devices.cpu.generating.batches import Batch
@@ -27,12 +27,9 @@ _CACHED_BYTES = 1 << 20
 _BETWEEN_PAUSES = 40_000  # Instructions. Even if every tenth waits for memory, they take well under 1 ms.
 
 
-def long_launches(batches: Sequence[Batch], threads: int) -> Iterator[Launch]:
-    for batch in batches:
-        task = batch.cycles / ceiling(batch.tasks, threads)
-        for launch in batch.launches:
-            if launch.kernel.erratic or task * (_WORST_ESTIMATE if _is_uneven(launch) else 1) > LONG_TASK:
-                yield launch
+def is_long(launch: Launch, batch: Batch, threads: int) -> bool:
+    task = batch.cycles / ceiling(batch.tasks, threads)
+    return launch.kernel.erratic or task * (_WORST_ESTIMATE if _is_uneven(launch) else 1) > LONG_TASK
 
 
 def _is_uneven(launch: Launch) -> bool:
