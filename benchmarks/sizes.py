@@ -66,6 +66,10 @@ def vocoder(channels: int = 256) -> atoll.Graph:
     return b.build(b.tanh(b.conv2d(leaky(x), weights(1, 1, 7, channels))))
 
 
+def size_of(folder: str) -> int:
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
 def measure(build: Callable[[], atoll.Graph], threads: int) -> None:
     graph = build()
     pattern = graph.inputs[0].signature or ()
@@ -73,22 +77,24 @@ def measure(build: Callable[[], atoll.Graph], threads: int) -> None:
     counting = mock.patch.object(steps, "compile_steps", side_effect=steps.compile_steps)
     with tempfile.TemporaryDirectory() as folder, counting as compiles:
         net, seen, extras = atoll.compile(graph, threads=threads, cache=folder), set(), []
-        total = 0.0
+        total, sizes = 0.0, list[int]()
         for length in RANDOM.integers(4, 65, 100).tolist():
             before, run = compiles.call_count, partial(net.run, inputs[length])
             total += (first := seconds(run))
+            if compiles.call_count > before:
+                sizes.append(size_of(folder))
             if length not in seen and compiles.call_count == before:
                 extras.append(first - seconds(run))
             seen.add(length)
-        cached = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
         count = compiles.call_count
     stored = sum(tensor.nbytes for tensor in graph.tensors() if tensor.data is not None)
     print(f"{build.__name__}: 100 calls take {total:.2f} s and {count} compiles (target {MOST_COMPILES})")
-    print(f"  the cache is {cached / stored:.2f} times the weights, of which 1 is its copy of the model")
+    steps_up = ", then ".join(f"{size / stored:.2f}" for size in sizes)
+    print(f"  the cache is {steps_up} times the weights, of which 1 is its copy of the model")
     print(f"  a new length costs {np.median(extras) * 1e3:+.3f} ms (target {MOST_EXTRA_SECONDS * 1e3})")
     for length in (4, 9, 16, 27, 40, 64):
         x = inputs[length]
-        exact = atoll.compile(graph, threads=threads, cache=False, input_shapes=[x.shape])
+        exact = atoll.compile(graph, threads=threads, input_shapes=[x.shape])
         ours, own = np.median(alternate([partial(net.run, x), partial(exact.run, x)]), axis=0)
         print(f"  length {length:2}: {ours * 1e3:7.3f} ms, {ours / own:.2f} times its own code (target 1.1)")
 

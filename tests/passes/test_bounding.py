@@ -61,7 +61,8 @@ def test_sizes_follow_whole_numbers_and_keep_within_their_bounds(steps, data):
 def test_a_size_that_an_operator_needs_fixed_is_fixed_and_the_others_stay_open():
     b = atoll.Builder()
     x = b.input("x", (None, None, 4, 2), maximum=(8, 8, 4, 2))
-    graph = b.build(b.average_pool2d(x, 3, stride=1, padding="SAME"))
+    rows = b.node("MATRIX_DIAG", b.sum(x, (0, 2, 3)))
+    graph = b.build([b.add(x, x), rows])
     net, reference = on_defaults(graph), on_reference(graph)
     for shape in [(1, 3), (2, 4), (3, 4), (4, 4), (2, 5)]:
         x = weights(*shape, 4, 2)
@@ -81,6 +82,18 @@ def test_what_the_model_refuses_at_a_fixed_size_is_refused_at_a_live_one():
         net.run(weights(4, 2), np.int32([0, 1, 2]))
     x = weights(4, 2)
     assert_identical(net.run(x, np.int32([3])), [x[3] + x])
+
+
+@pytest.mark.slow
+def test_segment_ids_that_fall_are_refused():
+    b = atoll.Builder()
+    net = on_defaults(b.build(b.node("SEGMENT_SUM", b.input("x", (3,)), b.input("ids", (3,), "int32"))))
+    assert [step.device for step in net.plan] == ["cpu"]
+    x = np.float32([1, 2, 4])
+    assert net.run(x, np.int32([0, 2, 2]))[0].tolist() == [1, 0, 6]
+    for ids in ([0, 2, 1], [-1, 0, 0]):
+        with pytest.raises(atoll.InputError, match="sorted"):
+            net.run(x, np.int32(ids))
 
 
 @pytest.fixture

@@ -282,6 +282,44 @@ def scatters(b, x):
     ]
 
 
+def resampled(b, x):
+    height, width = size_of(b, x, 1), size_of(b, x, 2)
+    odd = b.node("PACK", b.add(b.node("FLOOR_DIV", height, 2), 2), b.add(width, 3))
+    return [
+        b.average_pool2d(x, 3, stride=1, padding="SAME", activation="RELU"),
+        b.average_pool2d(x, (2, 4), stride=2, padding="SAME"),
+        b.node("RESIZE_BILINEAR", x, odd, align_corners=True),
+        b.node("RESIZE_BILINEAR", x, [7, 9], half_pixel_centers=True),
+        b.node("RESIZE_NEAREST_NEIGHBOR", x, odd, align_corners=True),
+        b.node("RESIZE_NEAREST_NEIGHBOR", x, [5, 50], half_pixel_centers=True),
+    ]
+
+
+model((1, "n", "m", 3), least=1)(resampled)
+
+
+@model((1, "n", "m", 3), dtype="int8", least=1, scale=0.02, zero_point=-7)
+def quantized_resampled(b, x):
+    return resampled(b, x)
+
+
+@model(("n", 3), dtype="int32", least=3)
+def segments(b, x):
+    count, first = size_of(b, x, 0), b.sum(x, 1)
+    ids, rising = b.node("FLOOR_MOD", first, count), b.node("CUMSUM", b.node("FLOOR_MOD", first, 3), 0)
+    places = b.cast(b.node("WHERE", b.node("GREATER", x, 0)), "int32")
+    lengths = b.node("FLOOR_MOD", b.sum(x, 0), b.add(count, 1))
+    return [
+        b.node("UNSORTED_SEGMENT_MAX", x, b.subtract(ids, 1), count),
+        b.node("SEGMENT_SUM", x, rising),
+        b.node("SPARSE_TO_DENSE", places, b.node("SHAPE", x), b.node("GATHER_ND", x, places), np.int32(-1)),
+        b.node("DYNAMIC_UPDATE_SLICE", x, np.int32([[1], [2]]), b.node("SLICE", lengths, [0], [2])),
+        b.node("DYNAMIC_UPDATE_SLICE", x, b.node("EXPAND_DIMS", first, 1), [5, 1]),
+        b.node("REVERSE_SEQUENCE", x, lengths, seq_dim=0, batch_dim=1),
+        b.node("STABLEHLO_MAXIMUM", x, b.node("NEG", x)),
+    ]
+
+
 @model((2, "n"))
 def noise(b, x):
     return b.add(x, b.node("RANDOM_STANDARD_NORMAL", b.node("SHAPE", x), seed=1, seed2=2))

@@ -21,7 +21,19 @@ from atoll.graph.sizes import Size
 from atoll.graph.verify import verify
 
 # Importing these registers their rules.
-from atoll.passes.bounding import assemblies, blocks, flow, folds, layers, moves, recipes, searches, sequences  # noqa: F401
+from atoll.passes.bounding import (  # noqa: F401
+    assemblies,
+    blocks,
+    flow,
+    folds,
+    images,
+    layers,
+    moves,
+    recipes,
+    scatters,
+    searches,
+    sequences,
+)
 from atoll.passes.bounding.padded import Padded, axes_of
 from atoll.passes.bounding.rules import call
 from atoll.passes.bounding.scope import Scope, Symbols, Untaught

@@ -101,7 +101,7 @@ def mirror_pad(scope: Scope, node: Node, x: Padded, margins: Padded) -> Padded:
     return layout.as_output(scope, x, node.output)
 
 
-def _spread(scope: Scope, x: Padded, shape: list[Size]) -> Padded:
+def spread(scope: Scope, x: Padded, shape: list[Size]) -> Padded:
     require(x.rank <= len(shape), f"cannot broadcast to {shape}")
     axes = list(axes_of(shape))
     for axis in range(x.rank):
@@ -116,7 +116,7 @@ def _spread(scope: Scope, x: Padded, shape: list[Size]) -> Padded:
 
 @teaches("BROADCAST_TO")
 def broadcast_to(scope: Scope, node: Node, x: Padded, shape: Padded) -> Padded:
-    return _spread(scope, layout.as_output(scope, x, node.output), sizes_in(scope, shape))
+    return spread(scope, layout.as_output(scope, x, node.output), sizes_in(scope, shape))
 
 
 @teaches("FILL")
@@ -135,7 +135,7 @@ def tile(scope: Scope, node: Node, x: Padded, given: Padded) -> Padded:
     for axis, count in enumerate(counts):
         if count != 1:
             wide = layout.widened(scope, x, axis)
-            wide = _spread(scope, wide, [*x.shape[:axis], count, *x.shape[axis:]])
+            wide = spread(scope, wide, [*x.shape[:axis], count, *x.shape[axis:]])
             x = layout.merged(scope, wide, axis)
     return layout.as_output(scope, x, node.output)
 

@@ -67,14 +67,14 @@ def reduction(scope: Scope, node: Node, x: Padded, given: Padded) -> Sequence[Pa
     return [scope.move("DIV", total, scope.cast(scope.scalar(count), np.float32), axes=axes)]
 
 
-def _levels(scope: Scope, x: Padded) -> Padded:
+def levels_of(scope: Scope, x: Padded) -> Padded:
     """Stored values less their zero point, as int32."""
     op = partial(scope.op, axes=x.axes)
     stored = op("RESHAPE", x, list(x.tensor.shape), dtype=x.tensor.dtype)
     return x._replace(tensor=op("SUB", op("CAST", stored, dtype=np.int32), x.tensor.zero_point))
 
 
-def _requantized(
+def requantized(
     scope: Scope, sums: Tensor, factors: Tensor, output: Tensor, axes: Sequence[Factors]
 ) -> Padded:
     """As `arithmetic.requantize`."""
@@ -97,12 +97,12 @@ def _quantized_mean(
 ) -> Padded:
     if x.tensor.dtype.itemsize > 2 or not node.output.quantized:
         raise Untaught(count)
-    sums = _total(scope, _levels(scope, x), sorted(chosen), count.full * 256**x.tensor.dtype.itemsize, axes)
+    sums = _total(scope, levels_of(scope, x), sorted(chosen), count.full * 256**x.tensor.dtype.itemsize, axes)
     counts = np.maximum(np.asarray(scope.counting(count.full + 1).data), 1)
     factors = (x.tensor.scale / (node.output.scale * counts)).astype(np.float32)
     require(np.isfinite(factors[0]), "the ratio of the scales is too large for float32")
     factor = scope.op("GATHER", factors, scope.clamped(scope.scalar(count), 0, count.full))
-    return _requantized(scope, sums, factor, node.output, axes)
+    return requantized(scope, sums, factor, node.output, axes)
 
 
 @teaches("SOFTMAX", "LOG_SOFTMAX", knows="beta")
@@ -117,14 +117,14 @@ def softmax(scope: Scope, node: Node, x: Padded) -> Sequence[Padded]:
         raise Untaught(x.shape[-1])
     # No stored value is so low that its power is zero, so this follows the operator's definition.
     table = operator_of(node, Softmax).table(Node(node.operator, [x.tensor], node.outputs))
-    levels, rows, op = _levels(scope, x), x.resized(x.rank - 1, Size(1)), partial(scope.op, axes=x.axes)
+    levels, rows, op = levels_of(scope, x), x.resized(x.rank - 1, Size(1)), partial(scope.op, axes=x.axes)
     live = scope.masked(levels, last, -math.inf, fused=True)
     below = op("SUB", op("REDUCE_MAX", live, last, keep_dims=True, axes=rows), levels)
     powers = op("GATHER", table, op("MINIMUM", op("MAXIMUM", below, 0), table.size - 1), within_range=True)
     total = _total(scope, x._replace(tensor=powers), last, x.tensor.shape[-1] * int(table[0]), rows)
     whole = np.float32(1) / np.float32(node.output.scale)
     factors = op("DIV", whole, op("CAST", total, dtype=np.float32, axes=rows), axes=rows)
-    return [_requantized(scope, powers, factors, node.output, x.axes)]
+    return [requantized(scope, powers, factors, node.output, x.axes)]
 
 
 @teaches("L2_NORMALIZATION", "LOCAL_RESPONSE_NORMALIZATION", knows="radius bias alpha beta")

@@ -1,4 +1,4 @@
-"""Formulas, products, windows and resizes at live sizes."""
+"""Formulas, products and convolutions at live sizes."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import math
 from collections.abc import Sequence
 
 from atoll.graph import Node
-from atoll.graph.sizes import Size, larger, smaller
+from atoll.graph.sizes import Size, larger
 from atoll.operators import operator_of, require
 from atoll.operators.definition import Elementwise
-from atoll.operators.pools import Pool
 from atoll.operators.products import BatchMatmul, FullyConnected, Product
-from atoll.operators.resizes import Resize
+from atoll.operators.stablehlo import Twin
 from atoll.operators.windows import Windowed
 from atoll.passes.bounding import layout
 from atoll.passes.bounding.arithmetic import sizes_in
@@ -19,11 +18,11 @@ from atoll.passes.bounding.padded import Padded, axes_of
 from atoll.passes.bounding.rules import fixed, inputs_of, teaches
 from atoll.passes.bounding.scope import Scope, Untaught
 
-_WINDOW = "padding stride_h stride_w stride_d dilation_h_factor dilation_w_factor dilation_d_factor"
+WINDOW = "padding stride_h stride_w stride_d dilation_h_factor dilation_w_factor dilation_d_factor"
 
 
 @teaches(Elementwise, "ATAN2", "RIGHT_SHIFT", "FLOOR_MOD", "CHECKED_INTEGER", knows=None)
-@teaches("BUCKETIZE", "REAL", "IMAG", "COMPLEX_ABS", knows="boundaries")
+@teaches(Twin, "BUCKETIZE", "REAL", "IMAG", "COMPLEX_ABS", knows="boundaries")
 def formula(scope: Scope, node: Node, *given: Padded) -> list[Padded]:
     values = list(given)
     if node.operator == "SELECT" and values[0].rank == 1 and len(values) > 1:  # It chooses whole rows.
@@ -80,7 +79,7 @@ def _outputs(scope: Scope, size: Size, stride: int, span: int, same: bool) -> tu
     return count, larger((count - 1) * stride + span - size, 0) // 2
 
 
-def _slid(
+def slid(
     scope: Scope, node: Node, x: Padded, taps: Sequence[int], fill: float | None
 ) -> tuple[Padded, list[Size], dict[str, object]]:
     """The input for a window, the output's spatial sizes, and attributes that must change."""
@@ -108,7 +107,7 @@ def _slid(
     return layout.framed(scope, x, frames, fill or 0), counts, {"padding": "VALID"}
 
 
-@teaches("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D", knows=f"{_WINDOW} depth_multiplier explicit_padding")
+@teaches("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D", knows=f"{WINDOW} depth_multiplier explicit_padding")
 def convolution(scope: Scope, node: Node, x: Padded, weights: Padded, *bias: Padded) -> list[Padded]:
     _whole(weights, *bias)
     require(weights.rank == x.rank >= 4, "the filter does not fit")
@@ -118,29 +117,13 @@ def convolution(scope: Scope, node: Node, x: Padded, weights: Padded, *bias: Pad
     # Dynamic-range weights have the whole image quantized by one scale, which a zero cannot change.
     alone = math.prod(taps) == 1 and weights.tensor.quantized == x.tensor.quantized
     alone = alone and node.attributes.get("explicit_padding") is None
-    x, counts, changes = _slid(scope, node, x, taps, None if alone else 0)
+    x, counts, changes = slid(scope, node, x, taps, None if alone else 0)
     channels = shape[operator_of(node, Product).channel_axis(node)]
     axes = [x.axes[0], *axes_of([*counts, channels])]
     return scope.emit(node, inputs_of(node, [x, weights, *bias]), axes, **changes)
 
 
-@teaches("MAX_POOL_2D", "AVERAGE_POOL_2D", knows=f"{_WINDOW} explicit_padding filter_height filter_width")
-def pool(scope: Scope, node: Node, x: Padded) -> list[Padded]:
-    found = operator_of(node, Pool)
-    require(x.rank == 4, "the input must have four axes")
-    taps, most = [found.filter_height, found.filter_width], node.operator == "MAX_POOL_2D"
-    padded = (
-        found.padding == "SAME" if found.explicit_padding is None else any(map(any, found.explicit_padding))
-    )
-    if padded and not most:  # It divides by how many elements are real.
-        fixed(*x.shape[1:3])
-    for size in x.shape[1:3]:
-        scope.at_least(size, 1)
-    x, counts, changes = _slid(scope, node, x, taps, -math.inf if padded and most else None)
-    return scope.emit(node, [x], [x.axes[0], *axes_of(counts), x.axes[3]], **changes)
-
-
-@teaches("TRANSPOSE_CONV", knows=_WINDOW)
+@teaches("TRANSPOSE_CONV", knows=WINDOW)
 def transposed_convolution(
     scope: Scope, node: Node, shape: Padded, weights: Padded, x: Padded, *bias: Padded
 ) -> list[Padded]:
@@ -161,25 +144,3 @@ def transposed_convolution(
     axes = [x.axes[0], *axes_of(sizes[1:])]
     full = [x.tensor.shape[0], *(size.full for size in sizes[1:])]
     return scope.emit(node, inputs_of(node, [full, weights, scope.masked(x, (1, 2)), *bias]), axes)
-
-
-@teaches("RESIZE_NEAREST_NEIGHBOR", "RESIZE_BILINEAR", knows="align_corners half_pixel_centers")
-def resize(scope: Scope, node: Node, x: Padded, given: Padded) -> list[Padded]:
-    """By a whole factor, each result lies at the same place whatever the size."""
-    sizes = sizes_in(scope, given)
-    require(x.rank == 4 and len(sizes) == 2, "the size does not fit")
-    x = layout.compact(scope, x, 1, 2)
-    for axis, size in enumerate(sizes, 1):
-        old = x.shape[axis]
-        if size.symbols or old.symbols:
-            if operator_of(node, Resize).align_corners or not (size.symbols and old.symbols):
-                raise Untaught(size, old)
-            scope.at_least(old, 2 if node.operator == "RESIZE_BILINEAR" else 1)
-            factor, rest = divmod(size.full, old.full)
-            if rest or not factor or size.full > 1 << 20:
-                raise Untaught(size, old)
-            scope.equal(size, old * factor)
-            if node.operator == "RESIZE_BILINEAR":  # It blends the last element with the next.
-                places = scope.op("MINIMUM", scope.counting(old.full), scope.scalar(old - 1))
-                x = layout.taken(scope, x, axis, places, smaller(old + 1, old.full))
-    return scope.emit(node, [x, [size.full for size in sizes]], [x.axes[0], *axes_of(sizes), x.axes[3]])

@@ -1,4 +1,4 @@
-"""Operators that read or write at indices, and those that count what they find, at live sizes."""
+"""Operators that read at indices, and those that count what they find, at live sizes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from atoll.graph.sizes import Size
 from atoll.operators import operator_of, require
 from atoll.operators.checks import axis_of
 from atoll.operators.gathers import Gather, GatherElements, OneHot
-from atoll.operators.scatters import ScatterInto
 from atoll.operators.suppression import Suppress
 from atoll.passes.bounding import layout
 from atoll.passes.bounding.arithmetic import sizes_in
@@ -23,12 +22,14 @@ from atoll.passes.bounding.scope import Scope, Untaught
 _USUAL_FINDS = 256
 
 
-def _checked(scope: Scope, indices: Padded, sizes: list[Size]) -> Padded:
+def safe_indices(scope: Scope, indices: Padded, sizes: list[Size]) -> Padded:
     """Indices whose padding gives no error."""
-    return scope.masked(_limited(scope, indices, sizes) if any(size.symbols for size in sizes) else indices)
+    return scope.masked(
+        limited_indices(scope, indices, sizes) if any(size.symbols for size in sizes) else indices
+    )
 
 
-def _limited(scope: Scope, indices: Padded, sizes: list[Size]) -> Padded:
+def limited_indices(scope: Scope, indices: Padded, sizes: list[Size]) -> Padded:
     """An index past its axis's live size stays an error, though there is room for it."""
     require(indices.tensor.dtype.kind in "iu", "the indices must be integers")
     tensor = scope.cast(indices.tensor, np.int32 if indices.tensor.dtype == np.int32 else np.int64)
@@ -46,7 +47,7 @@ def gather(scope: Scope, node: Node, x: Padded, indices: Padded) -> list[Padded]
         x, indices = layout.alike(scope, [(x, each), (indices, each)])
     x = layout.compact(scope, x, axis)
     axes = [*x.axes[:axis], *indices.axes[batch:], *x.axes[axis + 1 :]]
-    return scope.emit(node, [x, _checked(scope, indices, [x.shape[axis]])], axes)
+    return scope.emit(node, [x, safe_indices(scope, indices, [x.shape[axis]])], axes)
 
 
 @teaches("GATHER_ND")
@@ -56,7 +57,7 @@ def gather_nd(scope: Scope, node: Node, x: Padded, indices: Padded) -> list[Padd
     require(depth <= x.rank, "the indices do not fit")
     x = layout.compact(scope, x, *range(depth))
     axes = [*indices.axes[:-1], *x.axes[depth:]]
-    return scope.emit(node, [x, _checked(scope, indices, x.shape[:depth])], axes)
+    return scope.emit(node, [x, safe_indices(scope, indices, x.shape[:depth])], axes)
 
 
 @teaches("GATHER_ELEMENTS", knows="axis")
@@ -66,7 +67,7 @@ def gather_elements(scope: Scope, node: Node, x: Padded, indices: Padded) -> lis
     x, indices = (layout.compact(scope, each, *range(x.rank)) for each in (x, indices))
     for other in set(range(x.rank)) - {axis}:
         scope.at_least(x.shape[other], indices.shape[other])
-    return scope.emit(node, [x, _checked(scope, indices, [x.shape[axis]])], indices.axes)
+    return scope.emit(node, [x, safe_indices(scope, indices, [x.shape[axis]])], indices.axes)
 
 
 @teaches("EMBEDDING_LOOKUP")
@@ -84,44 +85,6 @@ def one_hot(
     axis, [depth] = axis_of(operator_of(node, OneHot).axis, indices.rank + 1), sizes_in(scope, given)
     axes = [*indices.axes[:axis], (depth,), *indices.axes[axis:]]
     return scope.emit(node, [indices, depth.full, on, off], axes)
-
-
-@teaches("SCATTER_ND")
-def scatter_nd(scope: Scope, node: Node, indices: Padded, updates: Padded, given: Padded) -> list[Padded]:
-    """It adds, so the padding adds zeros to the first element."""
-    sizes, lead = sizes_in(scope, given), indices.rank - 1
-    require(0 <= lead <= updates.rank, "the indices do not fit")
-    [depth] = fixed(indices.shape[-1])
-    fixed(*sizes[depth:], *updates.shape[lead:])
-    for axis in range(lead):
-        indices, updates = layout.alike(scope, [(indices, axis), (updates, axis)])
-    inputs = [_checked(scope, indices, sizes[:depth]), scope.masked(updates), [size.full for size in sizes]]
-    return scope.emit(node, inputs, axes_of(sizes))
-
-
-@teaches("SCATTER_INTO", knows="axis combine")
-def scatter_into(scope: Scope, node: Node, x: Padded, indices: Padded, updates: Padded) -> Padded:
-    """The padding writes to one more place, which is then cut off."""
-    given, x = operator_of(node, ScatterInto).axis, layout.compact(scope, x, *range(x.rank))
-    require(x.rank and indices.rank, "the indices do not fit")
-    indices = layout.compact(scope, indices, *range(indices.rank))
-    axis, lead = axis_of(given or 0, x.rank), indices.rank - (given is None)
-    [depth] = fixed(indices.shape[-1]) if given is None else [1]
-    rest = x.rank - depth if given is None else 0
-    require(depth > 0 and rest >= 0 and updates.rank == lead + rest, "the updates do not fit")
-    for each in range(lead):
-        indices, updates = layout.alike(scope, [(indices, each), (updates, each)])
-        if given is not None and each != axis and each < x.rank:
-            scope.at_least(x.shape[each], indices.shape[each])
-    for each in range(rest):
-        x, updates = layout.alike(scope, [(x, depth + each), (updates, lead + each)])
-    spare, size = x.tensor.shape[axis], x.shape[axis]
-    places = _limited(scope, indices, x.shape[axis : axis + depth])
-    away = np.array([spare, *[0] * (depth - 1)], places.tensor.dtype)
-    places = scope.masked(places, fill=scope.constant(away if depth > 1 else away[0]))
-    wider = layout.refitted(scope, x, axis, Size(spare + 1))
-    [result] = scope.emit(node, [wider, places, updates], wider.axes)
-    return layout.refitted(scope, result, axis, size)
 
 
 @teaches("SUPPRESS", knows="limit")
