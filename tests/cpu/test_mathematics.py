@@ -85,6 +85,19 @@ def test_accuracy(name, function, exact, most, units):
     assert_accurate(applied(name, lambda v, x: getattr(v, function)(x), x), exact(x.astype(float)), units)
 
 
+def test_logistic(name):
+    """Far below zero, half a unit of the argument's last place is already many of the result's."""
+    x = np.concatenate([spread(8), spread(100), SPECIAL])
+    got, wanted = applied(name, lambda v, x: v.logistic(x), x), 1 / (1 + np.exp(-x.astype(float)))
+    allowed = wanted * EPSILON * (3 + np.clip(-x, 0, 100)) + 8 * LEAST
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(x))
+    assert not (np.abs(got - wanted) > allowed).any()
+    assert (got[x > 18] == 1).all()
+    assert (got[x < -89] == 0).all()
+    assert (got[x == 0] == 0.5).all()
+    assert not (got > 1).any()
+
+
 @pytest.mark.parametrize("function", ["sin", "cos"])
 def test_waves(name, function):
     x = np.concatenate([spread(7), spread(12e3), spread(1e5), spread(1e8), spread(GREATEST), SPECIAL])

@@ -57,6 +57,10 @@ class _NumpyMath:
         return np.floor(a.astype(np.float64) / b).astype(a.dtype) if a.dtype.kind == "f" else a // b
 
     @staticmethod
+    def logistic(x: np.ndarray) -> np.ndarray:
+        return 1 / (1 + np.exp(-x))
+
+    @staticmethod
     def erf(x: np.ndarray) -> np.ndarray:
         return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
 

@@ -187,7 +187,7 @@ _define("RELU_N1_TO_1", Formula, REALS, lambda m, x: activate(m, "RELU_N1_TO_1",
 _define("RELU_0_TO_1", Formula, REALS, lambda m, x: m.minimum(m.maximum(x, 0), 1))
 _define("PRELU", Binary, REALS, lambda m, x, alpha: m.where(x >= 0, x, x * alpha), keeps_range=False)
 _define("HARD_SWISH", Formula, REALS, lambda m, x: x * ((m.minimum(m.maximum(x, -3), 3) + 3) * (1 / 6)))
-_define("LOGISTIC", Formula, REALS, lambda m, x: 1 / (1 + m.exp(-x)), exact=False, fixed_range=(0, 1))
+_define("LOGISTIC", Formula, REALS, lambda m, x: m.logistic(x), exact=False, fixed_range=(0, 1))
 _define("TANH", Formula, REALS, lambda m, x: m.tanh(x), exact=False, fixed_range=(-1, 1))
 _define("ELU", Formula, REALS, lambda m, x: m.where(x < 0, m.exp(x) - 1, x), exact=False)
 
@@ -213,7 +213,8 @@ class Gelu(Formula):
     def formula(self, m: Math, *values: Numbers) -> Numbers:
         [x] = values
         if self.approximate:
-            return 0.5 * x * (1 + m.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+            # (1 + tanh(u)) / 2 is logistic(2 u).
+            return x * m.logistic(x * (x * x * (0.044715 * math.sqrt(8 / math.pi)) + math.sqrt(8 / math.pi)))
         return 0.5 * x * (1 + m.erf(x * math.sqrt(0.5)))
 
 

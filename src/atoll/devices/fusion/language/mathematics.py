@@ -244,6 +244,19 @@ class Mathematics(Code):
     def cos(self, x: Value) -> Value:
         return self._sine(x, 0.5)
 
+    def logistic(self, x: Value) -> Value:
+        """With 2^r as Padé's ratio of two cubics, which shares the one division."""
+        if x.dtype != F32:
+            return 1 / (1 + self.exp(-x))
+        # At the bounds the power of two is 0 or infinite.
+        x = self.at_most(self.at_least(x, -88.7), 88.0)
+        shifted = self.multiply_add(x, -1 / math.log(2), ROUNDER + 127)
+        r = self.multiply_add(x, -1 / math.log(2), (ROUNDER + 127) - shifted)
+        even = self.multiply_add(r, r, 10 / math.log(2) ** 2)
+        odd = self.multiply_add(even, math.log(2) / 12, 25 / 6 / math.log(2))
+        below, above = self.multiply_add(-r, odd, even), self.multiply_add(r, odd, even)
+        return below / self.multiply_add((shifted.view(I32) << 23).view(F32), above, below)
+
     def tanh(self, x: Value) -> Value:
         # e / (e + 2), where e = exp(2 |x|) - 1 = 2^n (exp(r) - 1) + (2^n - 1), in which nothing cancels.
         size = self.at_most(self.abs(x), _TANH_LIMIT)
