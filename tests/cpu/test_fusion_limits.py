@@ -6,7 +6,7 @@ import pytest
 import atoll
 from atoll.passes.algebra import multiply_fewer_values
 from atoll.passes.order import specialise
-from tests.cpu.harness import RUNNABLE, Trial, assert_identical
+from tests.cpu.harness import NATIVE, RUNNABLE, Trial, assert_identical
 from tests.running import noise, on_reference
 
 
@@ -72,7 +72,7 @@ def test_a_small_model_stays_on_the_callers_thread_unless_threads_are_asked_for(
         net = atoll.compile(graph, devices=["cpu"], **settings)
         return net._first.programs[0].threads
 
-    assert (threads(32), threads(32, threads=2), threads(320)) == (1, 2, 4)
+    assert (threads(48), threads(48, threads=2), threads(320)) == (1, 2, 4)
 
 
 @pytest.mark.parametrize("activation", [None, "relu6"])
@@ -94,11 +94,12 @@ def test_a_pointwise_convolution_skips_pixels_that_repeat_others(activation):
     )
 
 
-def test_packing_does_not_come_between_a_softmax_and_its_product():
+@pytest.mark.parametrize("target", NATIVE)
+def test_packing_does_not_come_between_a_softmax_and_its_product(target):
     b = atoll.Builder()
-    scores, values = b.input("scores", (4, 99, 99)), b.input("values", (4, 5, 99))
+    scores, values = b.input("scores", (4, 99, 99)), b.input("values", (4, 16, 99))
     graph = b.build(b.node("BATCH_MATMUL", b.softmax(scores), values, adj_y=True))
-    net, inputs = atoll.compile(graph, devices=["cpu"], cache=False), noise(graph, 0)
+    net, inputs = atoll.compile(graph, devices=["cpu"], cache=False, target=target), noise(graph, 0)
     labels = [kernel.label for kernel in net.profile(runs=1).kernels]
     assert labels[0] == labels[-1] == "SOFTMAX + BATCH_MATMUL"
     assert set(labels[1:-1]) == {"SOFTMAX"}

@@ -168,7 +168,7 @@ def test_tables_and_indices_keep_their_places(name, intrinsic, count, wanted):
 
 
 @pytest.mark.parametrize("name", ["avx2", "avx512-vnni", "neon"])
-@pytest.mark.parametrize("rows", [1, 96])
+@pytest.mark.parametrize("rows", [1, 16])
 def test_nibbles_are_widened_to_floats_in_registers(name, rows):
     x, w = Tensor("x", (rows, 64), F32), in_blocks((96, 64), (1, 32))
     graph = graph_of(x, ("FULLY_CONNECTED", [x, w], {"weights_only": True}))

@@ -15,6 +15,6 @@ def constants(owner):
 
 def test_the_version_rises_with_each_change():
     digest = hashlib.sha256(repr(list(constants(interface))).encode()).hexdigest()[:16]
-    assert (interface.VERSION, digest) == (4, "c8131164756d3446"), (
+    assert (interface.VERSION, digest) == (5, "459047b640eed325"), (
         "raise interface.VERSION, then record both here"
     )

@@ -23,12 +23,12 @@ class Watchful(Control):
 
 
 def total(s):
-    x = s.drawn((3000, 1), "f4")
+    x = s.drawn((6000, 1), "f4")
     return s("SUM", s("SQUARED_DIFFERENCE", x, s("RESHAPE", x, [1, -1])), [0, 1])
 
 
 def products(s):
-    x = s.drawn((1, 2 * COUNT), "f4")
+    x = s.drawn((1, 4 * COUNT), "f4")
     return s("FULLY_CONNECTED", x, x)
 
 

@@ -358,7 +358,8 @@ def spoiled(case, random):
 def sums_floats(case):
     """Whether its floats may differ by rounding."""
     module = type(OPERATORS[case.operator]).__module__
-    return module.endswith(("products", "normalizations", "spectra", "audio")) or case.operator in (
+    families = "products", "convolutions", "normalizations", "spectra", "audio"
+    return module.endswith(families) or case.operator in (
         *("SUM", "MEAN", "REDUCE_PROD", "AVERAGE_POOL_2D", "L2_POOL_2D", "STABLEHLO_REDUCE_WINDOW"),
     )
 

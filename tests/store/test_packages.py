@@ -255,7 +255,7 @@ def test_inspect_says_whether_the_code_is_used(signed, keys, tmp_path, capsys):
 
 def test_a_package_uses_cores_that_its_builder_lacked(keys, monkeypatch):
     b = atoll.Builder()
-    x, weights = (np.float32(np.random.default_rng(0).integers(1, 9, (n, 256))) for n in (1024, 256))
+    x, weights = (np.float32(np.random.default_rng(0).integers(1, 9, (n, 256))) for n in (4096, 256))
     graph = b.build(b.fully_connected(b.input("x", x.shape), weights))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
     data = saved(graph, keys[0], [cpu.targets_here()[0], "pi5"])

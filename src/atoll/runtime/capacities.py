@@ -15,9 +15,8 @@ Dimension = tuple[int, int]  # An input's position, and one of its axes.
 # Room for a short sequence costs next to nothing, and saves the compiles on the way up.
 _AMPLE, _AMPLE_BATCH, _AMPLE_BYTES = 64, 8, 1 << 20
 _REMEMBERED = 64
-STEPWISE_GROWTH = (
-    4  # A size that passes its room by one, as a decoder's does, gives no hint of where it will end.
-)
+# A size that passes its room by one, as a decoder's does, gives no hint of where it will end.
+STEPWISE_GROWTH = 4
 
 
 def rounded(size: int) -> int:
