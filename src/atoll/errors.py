@@ -32,3 +32,10 @@ def lacking(error: ModuleNotFoundError) -> str:
         "`atoll compile --sign` makes. For the rest, `pip uninstall atoll-runtime` and install the full "
         "atoll, with llvmlite, from its wheel or with `pip install .` in a clone"
     )
+
+
+class Misfit(Exception):
+    """A run lacked room, and is repeated unseen. `short` has each size from the data that needs more."""
+
+    def __init__(self, short: dict[int, int]) -> None:
+        self.short = short

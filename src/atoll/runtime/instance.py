@@ -21,15 +21,7 @@ from atoll.runtime.stages import HostStage, UnitStage
 if TYPE_CHECKING:
     from atoll.compiler.fallback import Fallback
 
-
 Shapes = tuple[Shape, ...]
-
-
-class Misfit(Exception):
-    """An instance could not finish a run. `short` has each size from the data that needs more room."""
-
-    def __init__(self, short: dict[int, int]) -> None:
-        self.short = short
 
 
 class Relay:

@@ -18,10 +18,10 @@ from atoll.compiler.loading import note_slow_steps
 from atoll.compiler.options import Deadline, checked
 from atoll.compiler.ports import Port
 from atoll.devices.protocol import Control, Device, Options, Rhythm
-from atoll.errors import DeviceError, InputError
+from atoll.errors import DeviceError, InputError, Misfit
 from atoll.runtime import arrays
 from atoll.runtime.arrays import CLOSED, Array, Inputs, Out, OutArgument, whole_number
-from atoll.runtime.instance import Instance, Misfit, Shapes
+from atoll.runtime.instance import Instance, Shapes
 from atoll.runtime.outage import Outage
 from atoll.runtime.request import Priority, Request, Times, declared, nanoseconds, priority_level
 from atoll.runtime.seat import Seat, Seated, SharedSeat

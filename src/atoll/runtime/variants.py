@@ -13,12 +13,12 @@ from weakref import WeakSet
 from atoll import logs
 from atoll.compiler.options import shapes_of
 from atoll.devices.protocol import NEVER, Options
-from atoll.errors import DeviceError, InputError, ModelError
+from atoll.errors import DeviceError, InputError, Misfit, ModelError
 from atoll.runtime.arrays import CLOSED
-from atoll.runtime.capacities import STEPWISE_GROWTH, ShapeHistory, attempts, rounded
-from atoll.runtime.instance import Instance, Misfit, Shapes
+from atoll.runtime.instance import Instance, Shapes
 from atoll.runtime.request import Line, Request
 from atoll.sizing import Room, Unbounded
+from atoll.sizing.capacities import ShapeHistory, emptiness, more_room
 from atoll.system.forks import survive_fork
 from atoll.system.threads import WORKERS
 
@@ -26,7 +26,6 @@ Load = Callable[[Options, Request], Instance]
 Make = Callable[[Request], Instance]
 
 _LOOK_SECONDS = 0.005
-_HEADROOM = 1 << 16  # The most that is added to a size from the data, for the runs to come.
 
 
 class _Background:
@@ -84,10 +83,9 @@ def _stop_all() -> None:
 class Variants:
     def __init__(self, first: Instance, options: Options, most: int) -> None:
         self._first, self._options, self._most = first, options, most
-        self._kept: tuple[
-            tuple[Hashable, Instance], ...
-        ] = ()  # Replaced whole, so that readers need no lock.
-        self._history = ShapeHistory(first.inputs)
+        # Replaced whole, so that readers need no lock.
+        self._kept: tuple[tuple[Hashable, Instance], ...] = ()
+        self._histories: dict[Hashable, ShapeHistory] = {}
         self._room: dict[int, int] = {}  # What sizes from the data have needed.
         self._too_large = NEVER  # The least size from the data that no room could be made for.
         self._closed = False
@@ -177,12 +175,12 @@ class Variants:
         )
 
     def _new(self, shapes: Shapes, load: Load, request: Request) -> Instance:
-        history = self._history
-        if self._first.latest().used or (self._options.room and self._options.room.shared):
-            history.note(self._first.shapes)
+        first, ports = self._first, [(port.dtype.itemsize, port.maximum) for port in self._first.inputs]
+        history = self._histories.setdefault(emptiness(shapes), ShapeHistory(ports))
+        if first.latest().used or (self._options.room and self._options.room.shared):
+            history.begin(first.shapes, shapes)
         # A program may have the room for these shapes and still not serve them.
-        opens = self._first.on_host and all(map(all, shapes))
-        opens = opens and not any(each.plan.open and each.holds(shapes) for _, each in self._kept)
+        opens = first.on_host and not any(each.plan.open and each.holds(shapes) for _, each in self._kept)
         refused = []
         while opens and (free := history.free(shapes)):
             try:
@@ -209,20 +207,9 @@ class Variants:
 
     def _grown(self, misfit: Misfit, old: Instance, load: Load, request: Request) -> Instance:
         room = _room_of(old)
-        generous = [
-            rounded(
-                STEPWISE_GROWTH * room[number]
-                if size == room[number] + 1
-                else max(size + min(size, _HEADROOM), 2 * room[number])
-            )
-            for number, size in misfit.short.items()
-        ]
         base = self._options if old.shapes == self._first.shapes else self._exactly(old.shapes)
         free = old.plan.bounds.free if old.plan.bounds else ()
-        wishes = (
-            room | dict(zip(misfit.short, sizes, strict=True))
-            for sizes in attempts(generous, [*misfit.short.values()])
-        )
+        wishes = more_room(room, misfit.short)
         options = (base._replace(room=Room(free, sorted(wish.items()), True)) for wish in wishes)
         try:
             new = _first_of(options, load, request)

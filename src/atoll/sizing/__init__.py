@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from atoll.records import Record
 
+Shape = tuple[int, ...]
+Shapes = tuple[Shape, ...]
 Free = tuple[int, int, int]  # An input's position, one of its axes, and the number of that size's symbol.
 # ("=", value, 0), ("n", a symbol's number, 0), or an operation and the numbers of two earlier steps.
 Formula = tuple[str, int, int]
