@@ -359,6 +359,30 @@ def pools(s):
     return [pool(x, s.window(), **s.geometry(dilates=False)) for pool in (s.b.max_pool2d, s.b.average_pool2d)]
 
 
+@family(4)
+def wide_pools(s):
+    """Windows that overlap enough to be taken one axis at a time."""
+    x = s.fed((s.pick(1, 2), 14 + s.up_to(5), 9 + s.edge(17), s.edge(33)), s.turn(*KINDS))
+    options = {"stride": s.pick(1, (1, 2)), "padding": s.pick("SAME", "VALID")}
+    return s.b.max_pool2d(x, (s.pick(5, 9), s.pick(5, 8)), **options)
+
+
+@family(6)
+def interleaving(s):
+    """Two to four planes become the last axis, as in a channel shuffle or a channels-first input."""
+    x = s.fed((s.pick(1, 3), s.turn(2, 3, 4), s.edge(least=17)), s.turn(*KINDS))
+    return s.b.transpose(x, (0, 2, 1))
+
+
+@family(3, "leaky")
+def scales_and_slopes(s):
+    """A depthwise filter of one tap and a PReLU are last steps of the convolution before them."""
+    x, count = s.fed((1, 5, s.edge(17), s.edge(17)), "float32"), s.edge(33, 7)
+    y = s.layer("conv2d", x, (count, 1, 1, x.shape[3]), activation=None)
+    y = s.b.prelu(y, s.random.standard_normal(count))
+    return s.layer("depthwise_conv2d", y, (1, 1, 1, count))
+
+
 @family(4, "transposed blocks")
 def transposes(s):
     x = s.fed((s.edge(5), s.edge(least=16), s.edge(least=16)), s.turn(*KINDS))

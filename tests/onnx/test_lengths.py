@@ -23,13 +23,14 @@ DECODER = """g (float[1, step, 4] x, float[1, past, 4] cache, float[1, total, 1]
     => (float[1, step, 4] y, float[1, total, 4] longer) {
     longer = Concat<axis = 1>(cache, x)
     masked = Mul(longer, mask)
-    sum = ReduceMean<axes = [1]>(masked)
-    y = Add(x, sum)
+    axes = Constant<value_ints = [1]>()
+    mean = ReduceMean(masked, axes)
+    y = Add(x, mean)
 }"""
 
 
 def test_a_decoder_compiles_for_a_prompt_for_its_steps_and_for_all_prompts(folder, monkeypatch):
-    session, compiled = ort.InferenceSession(model(DECODER, opset=17)), []
+    session, compiled = ort.InferenceSession(model(DECODER)), []
     compile_steps = steps.compile_steps
     monkeypatch.setattr(steps, "compile_steps", lambda *all: compiled.append(all) or compile_steps(*all))
     random = np.random.default_rng(0)

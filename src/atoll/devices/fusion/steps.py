@@ -133,6 +133,12 @@ def clamp(v: Vectors, x: Value, low: float, high: float) -> Value:
     return x if high == np.inf else v.at_most(x, high)
 
 
+@costs(2)
+def leaky(v: Vectors, x: Value, slope: Value) -> Value:
+    """As `clamp`, for where a zero's sign does not count. On x86 the sign bit chooses, with no comparison."""
+    return v.where(x.view(I32) < 0, x * slope, x)
+
+
 def size_bits(v: Vectors, x: Value) -> Value:
     """Integers in the order of the floats' sizes, with NaN above all."""
     return x.view(I32) & 2**31 - 1

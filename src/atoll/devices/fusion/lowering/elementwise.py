@@ -161,6 +161,8 @@ def _formula(node: Node, values: list[Term]) -> Term:
     for place, bound in enumerate(node.operands):
         if bounded and (bound.quantized or (bound.data is not None and (np.abs(bound.data) > 0).all())):
             return apply(bounded, values[1 - place], values[place])
+    if node.operator == "PRELU" and node.output.dtype == F32 and _summed(values[0]):
+        return apply(steps.leaky, *values)
     if node.operator in arithmetic.CLAMPS:
         activation, term = node.operator, values[0]
     else:

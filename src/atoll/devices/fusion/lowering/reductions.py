@@ -20,10 +20,12 @@ from atoll.devices.fusion.lowering.windows import WindowNode, windows
 from atoll.devices.fusion.views import View
 from atoll.graph import Node, Tensor
 from atoll.operators import arithmetic, operator_of
+from atoll.operators.geometry import Axis
 from atoll.operators.normalizations import Softmax
 from atoll.operators.pools import ReduceWindow
 from atoll.operators.reductions import Reducer, Sum
 
+_SEPARATED = 1.7  # The `_overlap` from which two passes are faster.
 _EXACT = 2**23  # Integers below this, and halves of them, are exact in float32.
 _FOLDS = {"REDUCE_MAX": "maximum", "REDUCE_MIN": "minimum", "REDUCE_ANY": "maximum", "REDUCE_ALL": "minimum"}
 
@@ -126,10 +128,23 @@ def arg_extreme(low: Lowering, node: Node) -> None:
     low.define(y, apply(steps.convert, result, dtype=y.dtype))
 
 
+def _overlap(axes: Sequence[Axis]) -> float:
+    """How many times more values a pool reads in one pass than in one along each axis."""
+    rows, columns = axes
+    return rows.taps * columns.taps / (columns.taps * rows.reach / rows.outputs + rows.taps)
+
+
 @lowers("MAX_POOL_2D", "AVERAGE_POOL_2D")
 def pool(low: Lowering, node: Node) -> None:
     x, y, axes, activation = node.input(0), node.output, WindowNode.of(node).axes, terms.activation(node)
     patches = windows(low.view(x), axes)
+    if node.operator == "MAX_POOL_2D" and _overlap(axes) >= _SEPARATED:
+        # The greatest of each row of a window serves all the windows that hold that row.
+        image, (rows, columns) = low.view(x), axes
+        lines = windows(image, (rows._replace(outputs=rows.reach, taps=1, stride=1), columns))
+        greatest = _extreme(low, lines, x, lines.shape, (4, 5), "maximum")
+        image = low.temporary(greatest, lines.shape[:4], image.dtype, image.zero)
+        patches = windows(image, (rows, columns._replace(taps=1, stride=1)))
     if node.operator == "MAX_POOL_2D" and WindowNode.of(node).rectified and not low.target.exact_extremes:
         sizes = Folded(low, apply(steps.size_bits, patches), patches.shape, (4, 5), "maximum", I32)
         result: Term = apply(steps.from_bits, sizes)

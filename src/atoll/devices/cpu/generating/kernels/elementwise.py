@@ -94,6 +94,14 @@ class ElementwiseKernel(Kernel):
             walk = walk_along(shape, axis, wide, 1 if extra else vectors)
             choices.append((walk.vectors(shape) * (size + extra), walk))
             for across in range(len(shape)):
+                out, rows = operands[-1], shape[across]
+                if (
+                    1 < rows == out.strides[axis] <= GROUP
+                    and out.strides[across] == 1
+                    and shape[axis] >= lanes
+                ):
+                    walk = Walk(axis, lanes, lanes, across, rows)  # `Patch.store` interleaves them.
+                    choices.append((walk.vectors(shape) * (size + extra - 2 * lanes + rows), walk))
                 turned = [operand for operand in operands[:-1] if operand.strides[across] == 1]
                 if (
                     extra

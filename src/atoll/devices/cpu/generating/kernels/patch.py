@@ -114,6 +114,11 @@ class Patch:
             values = levels.stored(v, results, pointer.dtype, out.zero)
         else:
             values = [value.to(U8) if value.dtype == BOOL else value for value in results]
+        first = self.sites[0].offset(out)  # A few rows that together fill a run of memory are interleaved.
+        places = [(site.offset(out), site.used) for site in self.sites]
+        if stride > 1 and places == [(first + row, self.lanes) for row in range(stride)]:
+            order = [row * self.lanes + lane for lane in range(self.lanes) for row in range(stride)]
+            return (pointer + first).store(v.join(values).shuffle(order))
         runs: list[tuple[int, int, list[Value]]] = []
         for site, value in zip(self.sites, values, strict=True):
             offset = site.offset(out)

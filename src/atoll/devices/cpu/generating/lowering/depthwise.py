@@ -13,12 +13,14 @@ from atoll.devices.cpu.generating.kernels.stencil import Stencil
 from atoll.devices.cpu.generating.lowering.context import CpuLowering, lowers
 from atoll.devices.cpu.generating.lowering.layers import CpuLayer
 from atoll.devices.cpu.generating.lowering.sums import Blocking, Blocks, Sums, best_blocks
+from atoll.devices.fusion import steps
 from atoll.devices.fusion.expressions import Producer, Recipe, Term, flatten, producer
 from atoll.devices.fusion.kernel import ceiling
 from atoll.devices.fusion.language import F32, I8, I32
 from atoll.devices.fusion.lowering.layers import Weights
 from atoll.devices.fusion.lowering.products import depthwise_convolution
 from atoll.devices.fusion.lowering.tensors import zero_as
+from atoll.devices.fusion.lowering.terms import apply
 from atoll.devices.fusion.lowering.windows import WindowNode
 from atoll.devices.fusion.views import Storage, View, reshaped
 from atoll.graph import Node
@@ -199,9 +201,18 @@ class Ring(Producer):
         return packed.slice(1, 0, width), self.low.constant(bias.astype(product.sums).reshape(number, width))
 
 
+def _only_scales(layer: CpuLayer, axes: Sequence[Axis]) -> bool:
+    """Whether it multiplies each float by one weight, as a batch normalisation does in some exports."""
+    alone = all((axis.taps, axis.stride, axis.before) == (1, 1, 0) for axis in axes)
+    return alone and layer.x.shape == layer.shape and layer.x.dtype == layer.w.dtype == F32
+
+
 @lowers("DEPTHWISE_CONV_2D", takes_expressions=True)
 def depthwise(low: CpuLowering, node: Node) -> None:
     layer, axes = CpuLayer(low, node), WindowNode.of(node).axes
+    if _only_scales(layer, axes):
+        weights = low.view(layer.w).broadcast(layer.shape)
+        return layer.finish(layer.biased(apply(steps.multiply, low.term(layer.x), weights)))
     if uses_ring(node, axes):
         return layer.finish(Ring(layer, axes))
     if layer.x.shape[3] > 1:
