@@ -46,6 +46,7 @@ class Vectors(Doubles):
     lanes: ClassVar[int] = 4  # Of 32 bits.
     registers: ClassVar[int] = 16
     register_class: ClassVar[str] = ""  # The letter by which inline assembly asks for a vector register.
+    register_prefix: ClassVar[str] = ""  # And what comes before the number in such a register's name.
     half_floats: ClassVar[bool] = False  # Whether float16 widens in one instruction.
     exact_extremes: ClassVar[bool] = False  # Whether the `maximum` of floats is one instruction.
 
@@ -200,6 +201,15 @@ class Vectors(Doubles):
             self.function.assembly(
                 "", ",".join(self.register_class * len(values)), [each.ir for each in values]
             )
+
+    def vacate(self) -> None:
+        """Have no vector stay in its register past here. It changes no result.
+
+        LLVM hoists the constants of a last step out of all loops, and then spills a full tile's sums instead.
+        """
+        if self.register_class:
+            names = (f"~{{{self.register_prefix}{number}}}" for number in range(self.registers))
+            self.function.assembly("", ",".join(names), [])
 
     @contextmanager
     def flushing(self, wanted: bool) -> Iterator[None]:

@@ -24,6 +24,7 @@ _STREAMED_BYTES = 24  # A cycle.
 _TILE_CYCLES = 6  # To enter and leave a tile's loop.
 _TURN = 24  # Products in one turn of the inner loop, if unrolling can reach that.
 _OVERLAP_WASTE = 0.03  # The share of rows worth doing twice to save a second copy of the tile's code.
+_SPARE = 4  # Registers. With fewer left over, constants that stay in theirs push out sums.
 _LINE = 64  # Bytes.
 HOLE = -0.0  # A float weight that only fills a place, in a contraction with `holes`.
 NIBBLE_ZERO = 8  # What is added to a signed weight of four bits to store it.
@@ -104,6 +105,8 @@ class Contraction:
         """Rows lie along `axis` and channels along `channel`, which is the last of the leading axes."""
         inputs, weights, initial = operands[:3]
         patch, vectors = self.patch(v, axis, channel, rows), ceiling(self.width, v.lanes)
+        if not self.careful and _registers(self.product, rows, vectors, self.nibbles) + _SPARE > v.registers:
+            v.vacate()
         sums = patch.load(initial)
         if not self.sparse:
             zeros = [NIBBLE_ZERO] * vectors * self.nibbles

@@ -17,7 +17,7 @@ class Neon(Vectors):
     triple = ARM_TRIPLE
     features: ClassVar[tuple[str, ...]] = ("neon",)
     registers = 32
-    register_class = "w"
+    register_class, register_prefix = "w", "v"
     half_floats = True
     exact_extremes = True
     slow_conversions = True  # A Cortex-A76 converts one vector in the time that it adds four.

@@ -19,7 +19,7 @@ _FLUSH_RESULTS_AND_OPERANDS = 0x8040  # The FTZ and DAZ bits of MXCSR.
 class Sse2(Vectors):
     triple = X86_TRIPLE
     processor = "x86-64"
-    register_class = "x"
+    register_class, register_prefix = "x", "xmm"
 
     floats = Multiplier(F32, F32, 1, temporaries=4)
     words = Multiplier(I32, I32, 1, cycles=3, latency=1, temporaries=3)
