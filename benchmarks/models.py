@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -26,10 +25,8 @@ from atoll.system.processor import processor_name
 from benchmarks import networks
 from benchmarks.peak import peak
 from benchmarks.peers import contenders, peers
-from benchmarks.timing import alternate
+from benchmarks.timing import alternate, summary
 from tests import agreement, corpus
-
-MOST = 4  # No model counts for more than this in the mean.
 
 
 class Case(NamedTuple):
@@ -105,8 +102,7 @@ def main() -> None:
         print(f"| {' | '.join(cells)} | {ratios[-1]:.2f} | {share:.0%} |", flush=True)
     if not ratios:
         parser.error("no model has such a name")
-    mean = statistics.geometric_mean(min(ratio, MOST) for ratio in ratios)
-    print(f"\nGeometric mean over {len(ratios)} models: {mean:.2f}. Least: {min(ratios):.2f}.")
+    print(f"\n{summary(ratios)}")
 
 
 if __name__ == "__main__":

@@ -1,20 +1,22 @@
-"""ONNX models beside ONNX Runtime: `python -m benchmarks.onnx_models FOLDER [PART_OF_A_NAME ...]`.
+"""ONNX models beside the fastest peer: `python -m benchmarks.onnx_models FOLDER [PART_OF_A_NAME ...]`.
 
-Both run through `InferenceSession`, with default options but for the threads. A call's time is the median of
-rounds in which they take turns, and "speed" is the median of the rounds' ratios. A start is a whole process
-up to its first answer, with a warm cache unless it is the first. The last column is the RMS distance between
-their results, as a share of the result's.
+atoll and ONNX Runtime run through `InferenceSession`, with default options but for the threads. A call's time
+is the median of rounds in which the runtimes take turns, and a ratio is the median of the rounds' ratios. The
+distance is the RMS of the difference between those two's results, as a share of the result's.
+
+With `--starts`, it also times whole processes up to their first answer: the first, with an empty cache, and
+then so many with a warm one, beside ONNX Runtime's.
 """
 
 from __future__ import annotations
 
 import argparse
 import compileall
+import contextlib
 import json
 import os
 import pickle
 import runpy
-import statistics
 import tempfile
 from functools import partial
 from importlib import import_module
@@ -25,8 +27,9 @@ import numpy as np
 import atoll
 from atoll.onnx.values import type_name
 from atoll.system import processor
+from benchmarks import peers
 from benchmarks.startup import compared, measure
-from benchmarks.timing import alternate
+from benchmarks.timing import alternate, summary
 from tests import corpus
 
 RUNTIMES = ("atoll.onnx", "onnxruntime")
@@ -40,18 +43,8 @@ session.run(None, pickle.load(open(sys.argv[3], "rb")))
 print(True, flush=True)
 sys.stdin.read()
 """
-COLUMNS = (
-    "atoll ms",
-    "ORT ms",
-    "speed",
-    "first start s",
-    "start ms",
-    "ORT",
-    "ratio",
-    "peak MB",
-    "ORT",
-    "ratio",
-)
+COLUMNS = "Model", "atoll, ms", "Over ONNX Runtime", "Fastest peer", "Ratio", "Distance"
+START_COLUMNS = "First start, s", "Start, ms", "Its", "Ratio", "Peak MB", "Its", "Ratio"
 
 
 def session_of(runtime: str, path: Path, threads: int):
@@ -87,21 +80,20 @@ def row(path: Path, options: argparse.Namespace, scratch: Path) -> tuple[float, 
     feed = feed_for(path, theirs, options.size)
     (scratch / "feed").write_bytes(pickle.dumps(feed))
     starts = [(START, runtime, path, scratch / "feed", options.threads) for runtime in RUNTIMES]
-    first, _ = measure(*starts[0])
+    first = [f"{measure(*starts[0])[0] / 1e3:.1f}"] if options.starts else []
     ours = session_of("atoll.onnx", path, options.threads)
-    calls = [partial(session.run, None, feed) for session in (ours, theirs)]
-    apart = distance(*(call() for call in calls))
+    call, others = partial(ours.run, None, feed), {"ONNX Runtime": partial(theirs.run, None, feed)}
+    apart = distance(call(), others["ONNX Runtime"]())
     if ours._real:
         raise RuntimeError("atoll handed it to ONNX Runtime")
-    times = alternate(calls, options.rounds, rest=0.02 * (options.threads > 1))
-    speed = float(np.median(times[:, 1] / times[:, 0]))
-    cells = [
-        *(f"{each * 1e3:.3g}" for each in np.median(times, axis=0)),
-        f"{speed:.2f}",
-        f"{first / 1e3:.1f}",
-    ]
-    del ours, theirs, calls
-    return speed, [*cells, *compared(*starts, options.starts), apart]
+    with contextlib.suppress(RuntimeError):
+        others["OpenVINO"] = peers.openvino(path, feed, options.threads)
+    times = alternate([call, *others.values()], options.rounds, rest=0.02 * (options.threads > 1))
+    medians, ratios = np.median(times, axis=0), np.median(times[:, 1:] / times[:, :1], axis=0)
+    best = int(medians[1:].argmin())
+    cells = [f"{medians[0] * 1e3:.3g}", f"{ratios[0]:.2f}", list(others)[best], f"{ratios[best]:.2f}", apart]
+    del ours, theirs, call, others
+    return float(ratios[best]), [*cells, *first, *(compared(*starts, options.starts) if first else ())]
 
 
 def main() -> None:
@@ -110,7 +102,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=[""])
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--starts", type=int, default=3, help="how many warm starts to take the median of")
+    parser.add_argument("--starts", type=int, default=0, help="how many warm starts to take the median of")
     parser.add_argument("--size", type=int, default=64, help="of free axes, for models outside the corpus")
     parser.add_argument("--cache", help="a folder to keep compiled models in from one run to the next")
     options = parser.parse_args()
@@ -124,7 +116,8 @@ def main() -> None:
     compileall.compile_dir(Path(atoll.__file__).parent, quiet=1)  # As installing does.
     version = import_module("onnxruntime").__version__
     print(f"{processor.processor_name()}, {options.threads} thread(s), ONNX Runtime {version}\n")
-    print(f"| model | {' | '.join(COLUMNS)} | distance |\n|---" + "|--:" * (len(COLUMNS) + 1) + "|")
+    columns = COLUMNS + START_COLUMNS * bool(options.starts)
+    print(f"| {' | '.join(columns)} |\n|---" + "|--:" * (len(columns) - 1) + "|")
     speeds = []
     for path in paths:
         with tempfile.TemporaryDirectory() as scratch:
@@ -136,8 +129,7 @@ def main() -> None:
                 cells = [f"failed: {str(error).strip().splitlines()[-1][:200]}"]
         print("|", " | ".join([path.stem, *cells]), "|", flush=True)
     if speeds:
-        mean = statistics.geometric_mean(speeds)
-        print(f"\nGeometric mean of {len(speeds)}/{len(paths)} models: {mean:.2f}. Least: {min(speeds):.2f}.")
+        print(f"\n{summary(speeds)}")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,8 @@ def litert(path: Path, inputs: list[np.ndarray], threads: int, latest: bool = Fa
     return call
 
 
-def openvino(path: Path, inputs: list[np.ndarray], threads: int) -> Call:
+def openvino(path: Path, inputs: list[np.ndarray] | dict[str, np.ndarray], threads: int) -> Call:
+    """Compiled for just these shapes."""
     sys.modules.setdefault("openvino_telemetry", None)  # Otherwise importing it reports to its maker.
     import openvino
 
@@ -42,8 +43,12 @@ def openvino(path: Path, inputs: list[np.ndarray], threads: int) -> Call:
         "INFERENCE_NUM_THREADS": threads,
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # Or it rounds floats to bytes where the model does not.
     }
-    request = core.compile_model(core.read_model(path), "CPU", settings).create_infer_request()
+    model = core.read_model(path)
+    if isinstance(inputs, dict):
+        model.reshape({name: list(x.shape) for name, x in inputs.items() if x.ndim})
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     request.infer(inputs)
     return lambda: request.infer(inputs, share_inputs=True)
 

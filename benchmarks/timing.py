@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 Call = Callable[[], object]
+MOST = 4  # No model counts for more than this in a mean.
 
 
 def seconds(call: Call, count: int = 1) -> float:
@@ -30,3 +32,8 @@ def alternate(calls: Sequence[Call], rounds: int = 7, turn: float = 0.02, rest: 
             call()
             row[place] = seconds(call, count)
     return times
+
+
+def summary(ratios: Sequence[float]) -> str:
+    mean = statistics.geometric_mean(min(ratio, MOST) for ratio in ratios)
+    return f"Geometric mean over {len(ratios)} models: {mean:.2f}. Least: {min(ratios):.2f}."
