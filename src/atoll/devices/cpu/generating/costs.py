@@ -18,6 +18,7 @@ _CALL, _TASK, _STAGE, _SHARE = 25, 300, 4_000, 500  # Cycles of overhead.
 # Bytes a cycle, for buffers up to so large. They overstate the wait, which arithmetic mostly hides.
 _BANDWIDTHS = ((24 << 10, 256), (256 << 10, 64), (8 << 20, 20), (math.inf, 8))
 _CROSSING = 0.3  # Cycles for a byte to go from one core's cache to another's.
+_OWN_CACHE = 1 << 20  # Bytes. What does not fit there is as far from every core.
 _MOST_SHARES = 2048
 
 
@@ -80,11 +81,8 @@ class Costs:
         if threads == 1 or buffer.data is not None or buffer.local:
             return 0.0
         if self.held_by_caller(buffer):
-            return (
-                0.0
-                if axis is None
-                else _CROSSING / 2 * view.footprint() / (threads if view.strides[axis] else 1)
-            )
+            held = min(view.footprint(), _OWN_CACHE)
+            return 0.0 if axis is None else _CROSSING / 2 * held / (threads if view.strides[axis] else 1)
         # The buffer lies evenly in all the threads' caches, so a thread holds one share of what it reads.
         foreign = _CROSSING * view.footprint() * (1 - 1 / threads)
         if axis is None or not view.strides[axis]:
