@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+ATOLL_MODELS ?= .models
 BIN := $(VENV)/bin
 
-.PHONY: run test test-slow test-arm test-wheels test-oldest test-clients test-recordings lint bench
+.PHONY: run test test-slow test-arm test-wheels test-oldest models test-corpus test-clients test-recordings lint bench
 
 run: $(VENV)/.run
 	$(BIN)/atoll run
@@ -26,9 +27,17 @@ test-wheels: $(VENV)/.dev
 test-oldest: $(VENV)/.dev
 	PYTHON=$(BIN)/python .ci/oldest
 
+# Downloads about 1 GB, once, for the next two.
+models: $(VENV)/.dev $(VENV)/.clients
+	ATOLL_MODELS="$(ATOLL_MODELS)" $(BIN)/python .ci/gather.py
+
+# Real ONNX models, beside ONNX Runtime.
+test-corpus: models
+	ATOLL_MODELS="$(ATOLL_MODELS)" $(BIN)/python -m pytest -n auto --dist worksteal tests/formats/onnx/test_corpus.py
+
 # Real programs that use atoll unchanged. They are heavy, so `make test` skips them.
-test-clients: $(VENV)/.dev $(VENV)/.clients
-	ATOLL_CLIENTS=1 $(BIN)/python -m pytest tests/clients
+test-clients: models
+	ATOLL_MODELS="$(ATOLL_MODELS)" ATOLL_CLIENTS=1 $(BIN)/python -m pytest tests/clients
 
 # TRACES is a folder of recordings of libedgetpu. The models that they name are under ATOLL_SHARED.
 test-recordings: $(VENV)/.dev

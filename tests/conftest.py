@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from atoll.devices import registry
+from atoll.keys import generate_keys
 from atoll.store import shelves
-from atoll.store.signing import generate_keys
 from atoll.system import nvidia
 
 settings.register_profile(

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(os.environ.get("ATOLL_SHARED", Path(__file__).resolve().parents[2] / "shared"))
+# What `.ci/gather.py` downloads.
+GATHERED = Path(os.environ.get("ATOLL_MODELS", Path(__file__).resolve().parents[1] / ".models"))
 
 
 def shared(*parts):
@@ -17,6 +19,15 @@ def shared(*parts):
             pytest.fail(message)
         pytest.skip(message)
     return ROOT.joinpath(*parts)
+
+
+def gathered(*parts):
+    """A path among the downloads. Their tests are long, so they run only where ATOLL_MODELS asks for them."""
+    if "ATOLL_MODELS" not in os.environ:
+        pytest.skip(
+            "needs ATOLL_MODELS; `make test-corpus` and `make test-clients` gather the models and run this"
+        )
+    return GATHERED.joinpath(*parts)
 
 
 def model(name):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from atoll.compiler.options import Deadline
+from atoll.devices.protocol import Deadline
 from atoll.devices.service import connection, messages, remote
 
 pytest.importorskip("zmq")

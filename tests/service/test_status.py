@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import atoll
 from atoll.cli import main
-from atoll.compiler.options import Deadline
+from atoll.devices.protocol import Deadline
 from atoll.devices.service import connection, messages
 from atoll.service import meters
 from tests.service.camera import Camera

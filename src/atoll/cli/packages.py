@@ -77,7 +77,7 @@ def keygen(
     ] = Path("atoll.key"),
 ) -> None:
     """Make a pair of keys for signing packages."""
-    from atoll.store.signing import generate_keys
+    from atoll.keys import generate_keys
 
     if not name.name or name.is_dir() or name.suffix == ".pub":
         raise InputError(f"{name} cannot be the private key's file; name one such as release.key")

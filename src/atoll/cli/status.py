@@ -21,7 +21,7 @@ def status(
     """Show what the running service is doing. The exit status is 1 if none answers."""
     import json
 
-    from atoll.compiler.options import Deadline
+    from atoll.devices.protocol import Deadline
     from atoll.devices.service import connection, endpoints, messages
 
     endpoint = endpoints.resolve(endpoint)

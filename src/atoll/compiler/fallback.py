@@ -69,9 +69,8 @@ def _matched(twin: Source, model: Plan, options: Options, control: Control) -> F
         raise ModelError(
             f"the fallback must be the model before its accelerator's compiler: {error}"
         ) from None
-    problem = _mismatch("input", model.inputs, plan.inputs) or _mismatch(
-        "output", model.outputs, plan.outputs
-    )
+    problem = _mismatch("input", model.inputs, plan.inputs)
+    problem = problem or _mismatch("output", model.outputs, plan.outputs)
     if not problem and _states(plan) != _states(model):  # The state passes from one to the other.
         problem = f"its states are {_states(plan)}, not {_states(model)}"
     if problem:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from operator import index
 from typing import Any
 
 from atoll import logs
-from atoll.devices.protocol import NEVER, Control, Options, Shapes
-from atoll.errors import DeadlineError, InputError, PackageError
+from atoll.devices.protocol import Options, Shapes
+from atoll.errors import InputError, PackageError
 from atoll.system.processor import resolve_target, usable_cores
 
 PREFERENCES = ("latency", "throughput", "low_power")
@@ -29,6 +28,7 @@ def checked(**given: Any) -> Options:
         raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
     if not isinstance(options.signature, str | None):
         raise InputError(f"signature must be a name, not {options.signature!r}")
+    verbosity = logs.verbosity() if given.get("verbosity") is None else options.verbosity
     return options._replace(
         target=None if options.target is None else resolve_target(str(options.target)),
         threads=usable_cores() if automatic else index(options.threads),
@@ -37,9 +37,7 @@ def checked(**given: Any) -> Options:
         reuse_buffers=bool(options.reuse_buffers),
         loop_timeout=_seconds("loop_timeout", options.loop_timeout),
         timeout=_seconds("timeout", options.timeout),
-        verbosity=logs.verbosity()
-        if given.get("verbosity") is None
-        else logs.checked_verbosity(options.verbosity),
+        verbosity=logs.checked_verbosity(verbosity),
         input_shapes=shapes_of(options.input_shapes),
         outputs=None if outputs is None else list(map(_tensor, as_list(outputs))),
         devices=None if options.devices is None else tuple(as_list(options.devices)),
@@ -90,14 +88,3 @@ def _seconds(name: str, given: float | None) -> float:
     if given is not None and not (isinstance(given, Real) and float(given) >= 0):
         raise InputError(f"{name} must be a number of seconds that is not negative, not {given!r}")
     return math.inf if given is None else float(given)
-
-
-class Deadline(Control):
-    """Ends a compile that takes too long."""
-
-    def __init__(self, timeout: float) -> None:
-        super().__init__(attend_at=int(min(time.monotonic_ns() + timeout * 1e9, NEVER)))
-        self.timeout = timeout
-
-    def attend(self) -> None:
-        raise DeadlineError(f"compiling took longer than the timeout of {self.timeout:g} s")

@@ -10,9 +10,9 @@ from typing import IO, TYPE_CHECKING
 from atoll.compiler import make_plan
 from atoll.compiler.candidates import Candidates
 from atoll.compiler.fallback import find_twin
-from atoll.compiler.options import Deadline, as_list
+from atoll.compiler.options import as_list
 from atoll.compiler.plan import Plan
-from atoll.devices.protocol import Options
+from atoll.devices.protocol import Deadline, Options
 from atoll.devices.registry import SETTLED
 from atoll.formats import format_of
 from atoll.store import package
@@ -21,7 +21,7 @@ from atoll.store.source import FACTS, Source
 from atoll.system.processor import NEEDS, TARGET_NAMES, resolve_target
 
 if TYPE_CHECKING:
-    from atoll.store.signing import Key
+    from atoll.keys import Key
 
 # The work is cut as for a usual machine of the target, not for the one that builds. More cores share it too.
 _USUAL_CORES = {"x86_64": 8, "aarch64": 4}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from atoll.errors import DeadlineError
 from atoll.records import Record
 
 if TYPE_CHECKING:
@@ -108,6 +109,17 @@ class Control(ctypes.Structure):
     def check(self) -> None:
         if time.monotonic_ns() >= self.attend_at:
             self.attend()
+
+
+class Deadline(Control):
+    """Ends a compile that takes too long."""
+
+    def __init__(self, timeout: float) -> None:
+        super().__init__(attend_at=int(min(time.monotonic_ns() + timeout * 1e9, NEVER)))
+        self.timeout = timeout
+
+    def attend(self) -> None:
+        raise DeadlineError(f"compiling took longer than the timeout of {self.timeout:g} s")
 
 
 class Buffer:

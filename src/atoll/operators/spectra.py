@@ -57,7 +57,8 @@ class Rfft2D(Operator):
         """
         add, x, (height, width) = Composer(node), node.input(0), checks.values(node.input(1))
         (outer, inner), rows, bins = factors(height), min(x.shape[-2], height), width // 2 + 1
-        if height == 1 or not x.size or 4 * (outer * outer + height * inner) > _MOST_TWIDDLES:
+        many = 4 * (outer * outer + height * inner) > _MOST_TWIDDLES
+        if height == 1 or not x.size or many or x.dtype != np.float32:
             return None
         used = add("RESHAPE", add("SLICE", x, [0] * x.rank, [*x.shape[:-2], rows, -1]), [-1, 1, x.shape[-1]])
         spectra = add(self.name, used, [1, width], out=add.like(node.output))

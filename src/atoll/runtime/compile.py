@@ -15,7 +15,7 @@ from atoll.store.source import Source
 
 if TYPE_CHECKING:
     from atoll.graph import Graph
-    from atoll.store.signing import Key
+    from atoll.keys import Key
 
 AnyModel = Union[Origin, Source, "Graph"]
 

@@ -15,9 +15,9 @@ import numpy as np
 from atoll import logs
 from atoll.compiler import load_plan
 from atoll.compiler.loading import note_slow_steps
-from atoll.compiler.options import Deadline, checked
+from atoll.compiler.options import checked
 from atoll.compiler.ports import Port
-from atoll.devices.protocol import Control, Device, Options, Rhythm
+from atoll.devices.protocol import Control, Deadline, Device, Options, Rhythm
 from atoll.errors import DeviceError, InputError, Misfit
 from atoll.runtime import arrays
 from atoll.runtime.arrays import CLOSED, Array, Inputs, Out, OutArgument, whole_number
@@ -33,13 +33,13 @@ from atoll.system.processor import targets_here
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+    from atoll.keys import Key
     from atoll.runtime.profile import Profile
     from atoll.runtime.queue import Queue
     from atoll.runtime.stream import Stream
     from atoll.runtime.ticket import Ticket
     from atoll.runtime.variants import Variants
     from atoll.runtime.weights import WeightStore
-    from atoll.store.signing import Key
 
 Result = TypeVar("Result")
 Work = Callable[[Instance, Inputs, Out, Request], Result]
@@ -300,14 +300,8 @@ class Net(Seated):
         with self._seat.lock:
             state = timing, list(self._seat.initial), [value.copy() for value in self._seat.sides[0]]
         choices = options._asdict() | {"devices": devices}
-        return _unpickled, (
-            type(self),
-            self._model(),
-            choices,
-            options.target in targets_here(),
-            limits,
-            *state,
-        )
+        target_ran = options.target in targets_here()
+        return _unpickled, (type(self), self._model(), choices, target_ran, limits, *state)
 
     def __repr__(self) -> str:
         devices = ", ".join(dict.fromkeys(step.device for step in self.plan))
@@ -406,9 +400,8 @@ class Net(Seated):
         if (variants := self._others.get(None)) is None:
             from atoll.runtime.variants import Variants
 
-            variants = self._others.setdefault(
-                None, Variants(self._opened(), self._options, self._max_shapes)
-            )
+            new = Variants(self._opened(), self._options, self._max_shapes)
+            variants = self._others.setdefault(None, new)
         return variants
 
     def _known(self, inputs: Inputs) -> Instance | None:

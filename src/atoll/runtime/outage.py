@@ -7,7 +7,7 @@ from _thread import allocate_lock
 from collections.abc import Callable
 
 from atoll import logs
-from atoll.compiler.options import Deadline
+from atoll.devices.protocol import Deadline
 from atoll.runtime.instance import Instance
 from atoll.runtime.request import Line, Request
 from atoll.system.forks import survive_fork

@@ -112,7 +112,8 @@ class Variants:
         """One with more room, or else one that leaves the data's sizes to the run."""
         if misfit.short and max(misfit.short.values()) < self._too_large:
             if request.reserve:
-                request.reserve(int(old.workspace_bytes * _growth(old, misfit)))
+                growth = max(size / _room_of(old)[number] for number, size in misfit.short.items())
+                request.reserve(int(old.workspace_bytes * growth))
             grow = partial(self._grown, misfit, old, load)
             with suppress(Unbounded):
                 return self._made((old, "grown"), lambda: old.grown, grow, request)
@@ -245,11 +246,4 @@ def _first_of(choices: Iterable[Options], load: Load, request: Request) -> Insta
 
 
 def _room_of(instance: Instance) -> dict[int, int]:
-    """The capacity of each of its sizes from the data."""
-    bounds = instance.plan.bounds
-    return dict(enumerate(bounds.capacities[len({free[2] for free in bounds.free}) :])) if bounds else {}
-
-
-def _growth(instance: Instance, misfit: Misfit) -> float:
-    room = _room_of(instance)
-    return max(size / room[number] for number, size in misfit.short.items())
+    return instance.plan.bounds.room if instance.plan.bounds else {}

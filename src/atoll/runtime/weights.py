@@ -19,11 +19,9 @@ class WeightStore(Mapping[tuple[str, str], "np.ndarray"]):
 
     def __init__(self, plan: Plan) -> None:
         self._views = {
-            (name, layout): step.artifact.sections[section[0] if section else "weights"][
-                offset : offset + nbytes
-            ]
-            for step in plan
-            for name, layout, offset, nbytes, *section in step.artifact.description.get("weights", ())
+            (name, layout): each.sections[section[0] if section else "weights"][offset : offset + nbytes]
+            for each in (step.artifact for step in plan)
+            for name, layout, offset, nbytes, *section in each.description.get("weights", ())
         }
 
     def __getitem__(self, key: tuple[str, str]) -> np.ndarray:

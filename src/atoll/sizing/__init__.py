@@ -43,6 +43,11 @@ class Bounds(Record):
     dynamic: Sequence[bool]  # Whether each output's shape depends on the data.
     reported: int  # The length of the report.
 
+    @property
+    def room(self) -> dict[int, int]:
+        """The capacities of the data's symbols, which count from 0 here."""
+        return dict(enumerate(self.capacities[len({number for _, _, number in self.free}) :]))
+
 
 def evaluated(steps: Iterable[Formula], symbols: Sequence[int]) -> list[int]:
     values: list[int] = []

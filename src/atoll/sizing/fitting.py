@@ -32,8 +32,8 @@ class Fitter:
     def __init__(self, bounds: Bounds, shapes: Shapes) -> None:
         self.bounds, self.shapes = bounds, shapes
         self.open = {position for position, _, _ in self.bounds.free}
-        self.count = len({number for _, _, number in self.bounds.free})
-        self.room = self.bounds.capacities[self.count :]  # Of the sizes from the data.
+        self.room = list(bounds.room.values())
+        self.count = len(bounds.capacities) - len(self.room)
         self.rooms = [tuple(room for axis in axes for _, room in axis) for axes in self.bounds.outputs]
         self.gapless = [self._is_gapless(axes) for axes in self.bounds.outputs]
         self.fits: dict[Shapes, LiveParts | None] = {}

@@ -15,7 +15,7 @@ from atoll.system.files import write_whole
 from atoll.version import __version__
 
 if TYPE_CHECKING:
-    from atoll.store.signing import Key
+    from atoll.keys import Key
 
 CHOICES = ("input_shapes", "outputs", "signature")
 

@@ -14,8 +14,8 @@ from atoll.store.sections import joined
 
 if TYPE_CHECKING:
     from atoll.graph import Graph, Model
+    from atoll.keys import Key
     from atoll.store.package import Label, Package
-    from atoll.store.signing import Key
 
 Value = TypeVar("Value")
 
@@ -75,7 +75,7 @@ class Source:
         from atoll.store import package
 
         if public_key is not None:
-            from atoll.store.signing import pem_of
+            from atoll.keys import pem_of
 
             self.public_key = pem_of(public_key)
         if not self.is_package:
@@ -93,7 +93,7 @@ class Source:
             self._packaged_twin.shipped = twin.plans
 
     def verified(self, public_key: Key) -> Source:
-        from atoll.store.signing import pem_of
+        from atoll.keys import pem_of
 
         return (
             self

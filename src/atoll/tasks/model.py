@@ -28,7 +28,7 @@ from atoll.tasks.settings import NAMES, TaskSettings
 
 if TYPE_CHECKING:
     from atoll.graph import Graph
-    from atoll.store.signing import Key
+    from atoll.keys import Key
     from atoll.tasks.description import ModelDescription
 
 Fact = TypeVar("Fact")

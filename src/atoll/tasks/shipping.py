@@ -19,7 +19,7 @@ from atoll.tasks.readers import ObjectReader
 from atoll.tasks.settings import TaskSettings
 
 if TYPE_CHECKING:
-    from atoll.store.signing import Key
+    from atoll.keys import Key
 
 
 def files_for_tasks(

@@ -14,7 +14,7 @@ from atoll.tasks.model import TaskModel
 from atoll.tasks.settings import NAMES, TaskSettings
 
 if TYPE_CHECKING:
-    from atoll.store.signing import Key
+    from atoll.keys import Key
 
 Answer = TypeVar("Answer")
 Given = TypeVar("Given")

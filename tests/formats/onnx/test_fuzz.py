@@ -1,14 +1,22 @@
-"""Damaged models give atoll's own errors. `python -m tests.formats.onnx.test_fuzz SECONDS` goes on."""
+"""Damaged models give atoll's own errors.
 
+`python -m tests.formats.onnx.test_fuzz SECONDS` goes on, with the default devices and under caps.
+"""
+
+import faulthandler
 import random
+import resource
 import sys
 import time
 from contextlib import suppress
 from itertools import count
 
 import numpy as np
+import onnx
+import pytest
 
 import atoll
+from tests.formats.fuzz import MEMORY, SECONDS
 from tests.formats.onnx.support import REFERENCE, single
 from tests.formats.onnx.test_operators import CASES
 
@@ -47,9 +55,9 @@ def damaged(seed):
     return model.SerializeToString()
 
 
-def attempt(seed):
+def attempt(seed, settings=REFERENCE):
     with suppress(atoll.ModelError, atoll.InputError):
-        net = atoll.compile(damaged(seed), **REFERENCE)
+        net = atoll.compile(damaged(seed), **settings)
         if net.workspace_bytes < 1 << 24:
             net.run(*(np.ones(port.shape, port.dtype) for port in net.inputs))
 
@@ -59,11 +67,33 @@ def test_damage_gives_only_our_errors():
         attempt(seed)
 
 
+@pytest.mark.parametrize(("scale", "zero"), [(np.uint8(2), np.uint8(1)), (np.float32(2), np.float32(1))])
+def test_a_scale_or_zero_point_of_the_wrong_type_is_refused(scale, zero):
+    x, step, origin = np.ones((2, 3), np.uint8), np.float32(0.5), np.uint8(3)
+    nodes = [onnx.helper.make_node("QLinearMul", [*"xszxabab"], ["y"], domain="com.microsoft")]
+    constants = map(onnx.numpy_helper.from_array, map(np.array, (scale, zero, step, origin)), "szab")
+    given = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.UINT8, x.shape)
+    graph = onnx.helper.make_graph(nodes, "g", [given], [onnx.ValueInfoProto(name="y")], list(constants))
+    opsets = [onnx.helper.make_opsetid(*each) for each in (("", 17), ("com.microsoft", 1))]
+    with pytest.raises(atoll.ModelError, match=r"must hold floats|must be an integer"):
+        atoll.compile(onnx.helper.make_model(graph, opset_imports=opsets).SerializeToString())
+
+
+@pytest.mark.parametrize("height", [1, 4])
+def test_a_transform_of_float64_keeps_its_precision(height):
+    b, x = atoll.Builder(), np.random.default_rng(0).normal(size=(4, 12))
+    spectrum = b.node("RFFT2D", b.input("x", x.shape, "float64"), [height, 12], dtype="complex128")
+    [got] = atoll.compile(b.build(spectrum)).run(x)
+    np.testing.assert_allclose(got, np.fft.rfft2(x[:height]), atol=1e-12)
+
+
 if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     for seed in count():
         if time.process_time() > float(sys.argv[1]):
             sys.exit(print(f"{seed} models"))
         try:
-            attempt(seed)
+            faulthandler.dump_traceback_later(SECONDS, exit=True)
+            attempt(seed, {"cache": False})
         except Exception as error:
             print(seed, repr(error)[:200], flush=True)

@@ -37,7 +37,7 @@ class EdgeTpuOptions(NamedTuple):
 
 
 def raw_key(pem: bytes) -> bytes:
-    from atoll.pem import decode
+    from atoll.keys import decode
 
     return decode("PUBLIC", pem)
 

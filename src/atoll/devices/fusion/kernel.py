@@ -66,6 +66,8 @@ class Kernel:
     # Whether it may be told where to stop, by `Operand.end`. It must then write only its output, read no more
     # than its views say, and be safe on any bits: what earlier kernels skipped holds whatever was there.
     stops_early: ClassVar[bool] = False
+    # Whether each element that it changes depends on no other of the output, though it never stops early.
+    amends: ClassVar[bool] = False
 
     @property
     def stopping_axes(self) -> int:

@@ -64,7 +64,7 @@ def with_stops(launches: Sequence[Launch]) -> list[Launch]:
 def _reads(launch: Launch) -> Sequence[View]:
     """A kernel that has not opted in may read its output too."""
     if not launch.kernel.stops_early:
-        return launch.views
+        return launch.views[:-1] if launch.kernel.amends else launch.views
     return [view for view in launch.views if view.buffer is not launch.views[-1].buffer]
 
 

@@ -19,6 +19,8 @@ _NARROW = {"int4": (-8, 7), "uint4": (0, 15)}
 
 def quantization(scale: Traced, zero: Traced | None, axis: int = 0) -> Quantization:
     scales, zeros = np.broadcast_arrays(scale.array().ravel(), zero.array().ravel() if zero else 0)
+    require(scale.dtype.kind == "f", f"the scale {scale.tensor} must hold floats")
+    require(zeros.dtype.kind in "iu", "a zero point must be an integer")
     return Quantization(tuple(scales.tolist()), tuple(zeros.tolist()), axis if len(scales) > 1 else 0)
 
 

@@ -28,6 +28,7 @@ class Scatter(Kernel):
 
     combine: str  # The elementwise operator that joins an update to what was there, or "NONE".
     skips: bool  # Whether an offset may be negative, which drops its updates.
+    amends = True
 
     def cycles(self, target: type[Vectors], views: Sequence[View]) -> float:
         *outer, width = views[-1].shape

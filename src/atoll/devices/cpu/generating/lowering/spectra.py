@@ -22,6 +22,8 @@ _MOST_WEIGHTS = 1 << 22
 def _refusal(node: Node) -> str | None:
     height, length = np.ravel(node.input(1).data).tolist()  # type: ignore[arg-type]
     outer, inner = factors(length)
+    if node.input(0).dtype != F32:
+        return "generated code transforms only float32"
     if height != 1:
         return "generated code transforms only single rows"
     return "its length has no small factors" if outer * outer + 2 * length * inner > _MOST_WEIGHTS else None
