@@ -144,6 +144,21 @@ def outcomes(cases, trial):
         cases = range(case + 1, cases.stop)
 
 
+def campaign(trial, seconds, first=0, cases=sys.maxsize):
+    """Prints each fault, and then the count of each outcome. Gives an exit status."""
+    start, counts = time.monotonic(), collections.Counter()
+    last = first + cases
+    for begin in itertools.takewhile(lambda begin: begin < last, itertools.count(first, 500)):
+        for case, outcome in outcomes(range(begin, min(begin + 500, last)), trial):
+            counts["faults" if outcome.startswith("FAULT") else outcome] += 1
+            if outcome.startswith("FAULT"):
+                print(case, outcome, flush=True)
+        if time.monotonic() - start > seconds:
+            break
+    print(json.dumps({**counts, "seconds": round(time.monotonic() - start)}))
+    return 1 if counts["faults"] else 0
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0)
@@ -157,17 +172,7 @@ def main():
     trial = functools.partial(attempt, seeds(arguments.seeds), arguments.devices)
     if arguments.replay is not None:
         return print(trial(arguments.replay))
-    start, counts = time.monotonic(), collections.Counter()
-    last = arguments.first + arguments.cases
-    for first in itertools.takewhile(lambda first: first < last, itertools.count(arguments.first, 500)):
-        for case, outcome in outcomes(range(first, min(first + 500, last)), trial):
-            counts["faults" if outcome.startswith("FAULT") else outcome] += 1
-            if outcome.startswith("FAULT"):
-                print(case, outcome, flush=True)
-        if time.monotonic() - start > arguments.seconds:
-            break
-    print(json.dumps({**counts, "seconds": round(time.monotonic() - start)}))
-    return 1 if counts["faults"] else 0
+    return campaign(trial, arguments.seconds, arguments.first, arguments.cases)
 
 
 if __name__ == "__main__":

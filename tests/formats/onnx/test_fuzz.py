@@ -1,22 +1,19 @@
 """Damaged models give atoll's own errors.
 
-`python -m tests.formats.onnx.test_fuzz SECONDS` goes on, with the default devices and under caps.
+`python -m tests.formats.onnx.test_fuzz SECONDS [FIRST]` goes on, with the default devices and under caps.
 """
 
-import faulthandler
 import random
-import resource
 import sys
-import time
 from contextlib import suppress
-from itertools import count
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
 
 import atoll
-from tests.formats.fuzz import MEMORY, SECONDS
+from tests.formats.fuzz import campaign
 from tests.formats.onnx.support import REFERENCE, single
 from tests.formats.onnx.test_operators import CASES
 
@@ -60,6 +57,8 @@ def attempt(seed, settings=REFERENCE):
         net = atoll.compile(damaged(seed), **settings)
         if net.workspace_bytes < 1 << 24:
             net.run(*(np.ones(port.shape, port.dtype) for port in net.inputs))
+        return "compiled"
+    return "refused"
 
 
 def test_damage_gives_only_our_errors():
@@ -88,12 +87,4 @@ def test_a_transform_of_float64_keeps_its_precision(height):
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
-    for seed in count():
-        if time.process_time() > float(sys.argv[1]):
-            sys.exit(print(f"{seed} models"))
-        try:
-            faulthandler.dump_traceback_later(SECONDS, exit=True)
-            attempt(seed, {"cache": False})
-        except Exception as error:
-            print(seed, repr(error)[:200], flush=True)
+    sys.exit(campaign(partial(attempt, settings={"cache": False}), *map(int, sys.argv[1:])))
