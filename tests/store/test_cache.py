@@ -305,6 +305,13 @@ def test_the_limit_drops_the_least_recently_used_and_only_our_own(folder, monkey
     assert (folder / "notes.txt").exists() and not abandoned.exists()
 
 
+def test_a_model_that_does_not_fit_says_so_once(folder, monkeypatch, caplog):
+    monkeypatch.setenv("ATOLL_CACHE_MB", "0.001")
+    monkeypatch.setattr(shelves, "_reported", set())
+    assert not hit(dense(0)) and not hit(dense(0))
+    assert caplog.text.count("unless ATOLL_CACHE_MB is raised") == 1
+
+
 def test_processes_that_race_or_are_killed_while_writing_do_no_harm(model):
     dying = """
         import os

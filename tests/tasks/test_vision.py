@@ -153,6 +153,13 @@ def test_grids_need_their_anchors():
         Detector(fixed(*grids()), anchors="tiny", **QUICK)
 
 
+def test_a_detr_whose_last_class_is_nothing():
+    logits = one_of(9, [-9, np.log(4), 0], -9)
+    logits[logits.max(-1) < 0] = [-2, -1, 5]
+    findings = Detector(fixed(one_of(9, [0.5, 0.5, 2 / 3, 0.75]), logits), **QUICK).run(BRIGHT)
+    assert boxes(findings) == [(1, 0.8, BOX)]
+
+
 def test_an_rf_detr_is_read_by_its_metadata():
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["" : 17]>

@@ -74,8 +74,10 @@ class Cache:
         sections = {name: as_bytes(data).data for name, data in artifact.sections.items()}
         marks = {name: _checksum(data) for name, data in sections.items()}
         contents = {marks[name]: data for name, data in sections.items()}
-        if not self.shelf.keeps or sum(map(len, contents.values())) > limit():
+        if not self.shelf.keeps:
             return
+        if (size := sum(map(len, contents.values()))) > limit():
+            return report(f"a model of {size >> 20} MB does not fit the cache", "ATOLL_CACHE_MB is raised")
         if any(not _same(contents[marks[name]], data) for name, data in sections.items()):
             return  # Somebody has made two sections with one checksum.
         # Whoever reads it gets what JSON would give, as from a package.

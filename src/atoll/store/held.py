@@ -42,7 +42,7 @@ class HeldFile:
         if token is not None and cache.shelf.shares and self._adopt(None):
             return
         with _opened(origin) as (size, read):
-            if token is None and cache.shelf.shares and size <= limit():
+            if token is None and cache.shelf.shares and 2 * size <= limit():  # Its plan needs room too.
                 # A sample of the content names the copy, unless another model has that name already.
                 for step in (max(size // SAMPLES, CHUNK), CHUNK):
                     self._key = ["copy", size, checksum(read(step))]

@@ -171,11 +171,10 @@ def limit() -> int:
         return DEFAULT_LIMIT
 
 
-def report(problem: str) -> None:
+def report(problem: str, remedy: str = "ATOLL_CACHE_DIR names a better folder") -> None:
     if problem not in _reported:
         _reported.add(problem)
-        remedy = "models will be compiled each time, unless ATOLL_CACHE_DIR names a better folder"
-        logs.logger("store").warning("%s; %s", problem, remedy)
+        logs.logger("store").warning("%s; models will be compiled each time, unless %s", problem, remedy)
 
 
 def status() -> tuple[str, str | None, list[int]]:

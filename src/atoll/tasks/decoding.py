@@ -204,6 +204,9 @@ def _paired(b: Sketch, head: Head, outputs: Sequence[Tensor]) -> _Candidates:
     boxes = b.real(_columns(b, outputs[0]))
     if head.kind == "queries":
         boxes = _corners(b, b.rows(boxes, 0, 2), b.rows(boxes, 2, 2))
+    if head.softmax:
+        scores = _columns(b, b.softmax(b.real(outputs[1])))
+        return _Candidates(boxes, *_best(b, b.rows(scores, 0, scores.shape[0] - 1)))
     return _Candidates(boxes, *_best(b, _columns(b, outputs[1]), head.logits))
 
 

@@ -30,7 +30,7 @@ SEVERAL = {
     "split": "binned distances and class logits, as a YOLO that is cut for the Coral",
     "paired": "corners and class scores, as YOLO-NAS",
     "flat": "a row of image, corners, score and class for each object, as YOLO-NAS or 7 with suppression",
-    "queries": "centres and sizes, and class logits, as RF-DETR",
+    "queries": "centres and sizes, and class logits, as DETR and RF-DETR",
     "listed": "corners, scores and classes, as D-FINE",
     "counted": "a count beside corners, scores and classes, as YOLO-NAS exports by default",
     "grids": "for each stride, a grid with three anchors to a cell, as YOLOv5 and 7 before their decoding",
@@ -57,6 +57,7 @@ class Head(NamedTuple):
     shapes: tuple[Shape, ...] = ()  # Room for each place, if its shape depends on the data.
     queried: bool = False  # The table's rows are a DETR's queries, whose boxes are centres and sizes.
     anchors: tuple[float, ...] = ()  # The width and height of each, from the finest of the grids.
+    softmax: bool = False  # The logits go through that instead, and the last of them is for "nothing".
 
     @property
     def suppresses(self) -> bool:

@@ -161,15 +161,13 @@ def _beside_boxes(
     if anchors_per_cell(size, count) == 1:
         return head if sample()[boxes].max() > 4 else None
     values, scores = sample()[boxes], sample()[rest[0]]
+    if not (count <= MOST_ROWS and logits and values.min() > -0.5 and values.max() < 1.5):
+        return None
+    if scores[..., -1].mean() < 0:
+        return head._replace(kind="queries")
     # The first DETRs take a softmax whose last class is "nothing", and that one wins on a blank image.
-    queried = (
-        count <= MOST_ROWS
-        and logits
-        and values.min() > -0.5
-        and values.max() < 1.5
-        and scores[..., -1].mean() < 0
-    )
-    return head._replace(kind="queries") if queried else None
+    nothing = classes > 1 and (scores.argmax(-1) == classes - 1).mean() > 0.5
+    return head._replace(kind="queries", classes=classes - 1, softmax=True) if nothing else None
 
 
 def _grids(shapes: Sequence[Shape], size: Size, hints: HeadHints, sample: Sample) -> Head | None:
