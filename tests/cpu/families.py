@@ -379,7 +379,7 @@ def scales_and_slopes(s):
     """A depthwise filter of one tap and a PReLU are last steps of the convolution before them."""
     x, count = s.fed((1, 5, s.edge(17), s.edge(17)), "float32"), s.edge(33, 7)
     y = s.layer("conv2d", x, (count, 1, 1, x.shape[3]), activation=None)
-    y = s.b.prelu(y, s.random.standard_normal(count))
+    y = s.b.node("PRELU", y, np.float32(s.random.standard_normal(count)))
     return s.layer("depthwise_conv2d", y, (1, 1, 1, count))
 
 

@@ -355,8 +355,13 @@ def random_model(seed):
         scores = b.softmax(b.node("BATCH_MATMUL", x, other, adj_y=True, **options))
         return b.node("BATCH_MATMUL", scores, other, **options)
 
+    def peaks(x):
+        """In whole steps, or the last bit of a saturated TANH would decide which is the greatest."""
+        greatest = b.node("REDUCE_MAX", x, [0])
+        return greatest if quantized else b.node("ROUND", b.multiply(greatest, 8.0))
+
     def kept(x):
-        rows = b.node("WHERE", b.node("GREATER", b.argmax(b.node("REDUCE_MAX", x, [0])), 2))
+        rows = b.node("WHERE", b.node("GREATER", b.argmax(peaks(x)), 2))
         return b.node("PAD", b.gather(x, b.node("RESHAPE", rows, [-1]), 1), [(0, 0), (0, 1), (0, 0)])
 
     def sliced(x):
@@ -369,11 +374,11 @@ def random_model(seed):
         return b.node("CONV_2D", x, steps, np.zeros(8, np.float32), padding="SAME")
 
     def best(x):
-        places = b.argmax(b.transpose(b.node("REDUCE_MAX", x, [0]), (1, 0)))
+        places = b.argmax(b.transpose(peaks(x), (1, 0)))
         return b.node("CONCATENATION", x, b.gather(x, places, 1), axis=1)
 
     def distinct(x):
-        places, _ = b.several("UNIQUE", b.cast(b.argmax(b.node("REDUCE_MAX", x, [0])), "int32"))
+        places, _ = b.several("UNIQUE", b.cast(b.argmax(peaks(x)), "int32"))
         return b.gather(b.node("PAD", x, [(0, 0), (0, 7), (0, 0)]), places, 1)
 
     floats_only = [
