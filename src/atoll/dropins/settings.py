@@ -13,3 +13,7 @@ def from_environment() -> dict[str, object]:
     if priority := os.environ.get("ATOLL_PRIORITY"):
         settings["priority"] = priority
     return settings
+
+
+def public_key() -> str | None:
+    return os.environ.get("ATOLL_PUBLIC_KEY") or None

@@ -13,7 +13,7 @@ import numpy as np
 import atoll
 from atoll import logs
 from atoll.compiler.options import MAX_THREADS
-from atoll.dropins.settings import from_environment
+from atoll.dropins.settings import from_environment, public_key
 from atoll.errors import Error, InputError, ModelError
 from atoll.onnx import handover
 from atoll.onnx.binding import IOBinding
@@ -24,7 +24,7 @@ from atoll.onnx.providers import CPU, ProviderOptions, Providers, accelerator, n
 from atoll.onnx.real import real_folder, real_module
 from atoll.onnx.values import OrtValue
 from atoll.store.outline import outline_of
-from atoll.store.source import Source, key_for_drop_ins
+from atoll.store.source import Source
 from atoll.system.files import write_whole
 from atoll.system.forks import survive_fork
 
@@ -188,7 +188,7 @@ class InferenceSession:
 
     def _load(self, only_cpu: bool) -> None:
         options, origin = self._sess_options, self._model_path or self._model_bytes or b""
-        self._source = source = Source(origin, public_key=key_for_drop_ins())
+        self._source = source = Source(origin, public_key=public_key())
         if calls := options._unsupported():
             raise ModelError(f"atoll does not have SessionOptions.{calls[0]}")
         threads = min(options.intra_op_num_threads, MAX_THREADS)

@@ -170,10 +170,8 @@ class Variants:
         return instance
 
     def _exactly(self, shapes: Shapes, room: Room | None = None) -> Options:
-        room = room or Room(shared=True)
-        return self._options._replace(
-            input_shapes=shapes_of(shapes), room=room if self._first.on_host else None
-        )
+        room = (room or Room(shared=True)) if self._first.on_host else None
+        return self._options._replace(input_shapes=shapes_of(shapes), room=room)
 
     def _new(self, shapes: Shapes, load: Load, request: Request) -> Instance:
         first, ports = self._first, [(port.dtype.itemsize, port.maximum) for port in self._first.inputs]

@@ -217,8 +217,3 @@ def _packed(contents: Package) -> memoryview:
 
     pieces = pack(contents)
     return joined(pieces, sum(map(len, pieces)))
-
-
-def key_for_drop_ins() -> str | None:
-    """An unchanged program has no way to pass a key, so whoever starts it does."""
-    return os.environ.get("ATOLL_PUBLIC_KEY") or None

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
-from atoll.store.source import Source, key_for_drop_ins
+from atoll.dropins.settings import public_key
+from atoll.store.source import Source
 from atoll.system.once import once
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class SharedModel:
     """
 
     def __init__(self, origin: str | memoryview, settings: dict[str, object]) -> None:
-        self.source = Source(origin, public_key=key_for_drop_ins())
+        self.source = Source(origin, public_key=public_key())
         outline: dict = self.source.remember("interpreter", lambda: _outline(self.source.model()))
         self.subgraphs: list[SubgraphOutline] = outline["subgraphs"]
         self.signatures: dict[str, SignatureOutline] = outline["signatures"]
