@@ -13,7 +13,7 @@ from statistics import median
 import numpy as np
 
 import atoll
-from atoll.system import processor
+from atoll.system.processor import processor_name, usable_cores
 from benchmarks import peers
 from benchmarks.timing import Call, alternate
 from tests import agreement, corpus
@@ -21,7 +21,7 @@ from tests import agreement, corpus
 URGENT, BATCH = "mobilenet_v2_224_int8", "resnet50_224_int8"
 LARGE = (URGENT, BATCH, "mobilenet_v2_224_uint8", "movenet_lightning_192_int8", "resnet18_224_fp16")
 SMALL = ("mlperf_ad_int8", "microwakeword_okay_nabu_int8", "mlperf_kws_int8")
-CORES = processor.usable_cores()
+CORES = usable_cores()
 
 
 def compiled(name: str, **options: object) -> tuple[atoll.Net, np.ndarray]:
@@ -178,7 +178,7 @@ def main() -> None:
     names = parser.parse_args().parts or PARTS
     if unknown := set(names) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}")
-    print(f"{processor.processor_name()}, {CORES} cores")
+    print(f"{processor_name()}, {CORES} cores")
     for name in names:
         print(PARTS[name].__doc__)
         PARTS[name]()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE
@@ -19,22 +20,24 @@ from atoll.devices.fusion.views import View, dense_strides
 _LONG = 20_000  # Multiply-adds.
 _MOST_PASSES = 40  # With more tiles than this to a block of weights, waiting for it once does not matter.
 _SURE_PASSES = 2
+_BUSY_SUMS = 8  # A tile with fewer waits for its own sums, and so is no quicker.
 
 
-def _tiles(v: Vectors, count: int, rows: Rows, end: Index | None) -> Iterator[tuple[Index, int]]:
-    """Where the run says how many rows there are, a lower tile takes the last few.
-
-    One of under two thirds of the height would be no quicker, since it waits for its own sums.
-    """
-    lower = rows.size * 2 // 3
+def _tiles(
+    v: Vectors, count: int, rows: Rows, end: Index | None, vectors: int
+) -> Iterator[tuple[Index, int]]:
+    """Where the run says how many rows there are, a lower tile takes the last few."""
+    lower, lowest = rows.size * 2 // 3, ceiling(rows.size, 3)
     if not isinstance(end, Value) or lower < 2:
         yield from v.tiles(count, rows.size, rows.overlap, end)
         return
     covered = (end + (rows.size - lower - 1)) / rows.size * rows.size
     with v.when(covered > 0):
         yield from v.tiles(count, rows.size, True, covered)
-    with v.when(covered < end):
-        yield v.hidden(v.minimum(covered, count - lower)), lower
+    heights = [0, *[lowest] * (lowest < lower and lowest * vectors >= _BUSY_SUMS), lower]
+    for below, height in pairwise(heights):
+        with v.when((covered + below < end) & (end <= covered + height)):
+            yield v.hidden(v.minimum(covered, count - height)), height
 
 
 @dataclass(frozen=True)
@@ -85,9 +88,9 @@ class Dot(Kernel):
         outer = groups + pixels if inner else groups + blocks + pixels
         counts = [*(shape[each] for each in pixels), ceiling(size([axis]), rows.size)]
         fetches = contraction.padded and not inner and 1 < math.prod(counts) <= _MOST_PASSES
-        end = operands[-1].end
+        end, vectors = operands[-1].end, ceiling(contraction.width, v.lanes)
         with v.loops(list(map(end, outer))) as first:
-            for start, count in _tiles(v, size([axis]), rows, operands[-1].stops.get(axis)):
+            for start, count in _tiles(v, size([axis]), rows, operands[-1].stops.get(axis), vectors):
                 with v.loops(list(map(end, inner))) as second:
                     indices = dict(
                         zip([*outer, *inner, axis], [*first.index, *second.index, start], strict=True)
