@@ -172,6 +172,14 @@ def test_a_wav_whose_header_has_the_wrong_length(read, length):
     assert (error, len(samples)) == (None, 3 * RATE)
 
 
+def test_a_title_that_is_not_utf_8(read):
+    whole, title = encoded("wav"), b"LIST\x12\0\0\0INFOINAM\6\0\0\0caf\xe9s\0"
+    start = whole.index(b"data")
+    size = (len(whole) + len(title) - 8).to_bytes(4, "little")
+    samples, error = read(b"RIFF" + size + whole[8:start] + title + whole[start:])
+    assert error is None and np.array_equal(samples, read(whole)[0])
+
+
 @pytest.mark.parametrize("tail", [b"LIST\5\0\0\0INFOx\0", b"TAG" + bytes(125), COVER], ids=len)
 def test_what_follows_a_wavs_samples_is_not_sound(read, tail):
     samples, error = read(encoded("wav", rate=RATE) + tail)

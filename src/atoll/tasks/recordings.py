@@ -12,6 +12,7 @@ from av.container import InputContainer
 
 from atoll.errors import InputError
 from atoll.tasks import waveforms
+from atoll.tasks.containers import open_container
 from atoll.tasks.parts import FilePart, next_part, starts_part
 
 # Named, because FFmpeg's playlists open other files and addresses.
@@ -119,7 +120,7 @@ class SoundFile:
         options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
         if part and part.ignore_length:
             options["ignore_length"] = "1"
-        with av.open(source, "r", container_options=options, metadata_errors="ignore") as container:
+        with open_container(source, options) as container:
             if not container.streams.audio or container.streams.audio[0].codec_context is None:
                 raise _StopError("the file holds no sound that FFmpeg decodes")
             stream, kind = container.streams.audio[0], container.format.name.partition(",")[0]

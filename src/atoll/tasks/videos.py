@@ -16,6 +16,7 @@ import numpy as np
 from av.container import InputContainer
 
 from atoll.errors import InputError
+from atoll.tasks.containers import open_container
 
 # Named, because FFmpeg's playlists open other files and addresses.
 _FORMATS = (
@@ -50,7 +51,7 @@ def from_file(file: BinaryIO, fps: float | None = None) -> Iterator[TimedFrame]:
     """All the frames, or `fps` of them a second; or as many as there are, and then an InputError."""
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     try:
-        container = av.open(_Nameless(file), "r", container_options=options, metadata_errors="ignore")
+        container = open_container(_Nameless(file), options)
     except av.FFmpegError as error:
         raise InputError(
             f"cannot read the video: {error.strerror}; give a whole MP4, MKV or AVI file"
@@ -79,7 +80,7 @@ def from_address(address: str, fps: float | None, notify: Callable[[str], None])
 def _connected(address: str) -> InputContainer:
     if "://" not in address:
         return av.open(address, "r", format="v4l2", timeout=_PATIENCE)
-    return av.open(address, "r", container_options=_NETWORK, timeout=_PATIENCE, metadata_errors="ignore")
+    return open_container(address, _NETWORK, _PATIENCE)
 
 
 def _decoded(container: InputContainer, *, live: bool) -> Iterator[TimedFrame]:

@@ -26,10 +26,9 @@ class Film:
     def add(self, drawing: Image, seconds: float) -> None:
         if (stream := self._stream) is None:
             self._stream = stream = self._container.add_stream("h264", options={"preset": "veryfast"})
-            stream.width, stream.height = (
-                side + side % 2 for side in drawing.size
-            )  # Chroma needs even ones.
-            stream.pix_fmt, stream.codec_context.time_base = "yuv420p", _TICK
+            codec = stream.codec_context
+            codec.width, codec.height = (side + side % 2 for side in drawing.size)  # Chroma needs even ones.
+            codec.pix_fmt, codec.time_base = "yuv420p", _TICK
             # What the conversion from RGB uses. Players would take a large video for BT.709.
             stream.codec_context.colorspace = Colorspace.ITU601
             stream.codec_context.color_range = ColorRange.MPEG
