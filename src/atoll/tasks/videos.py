@@ -87,7 +87,9 @@ def _decoded(container: InputContainer, *, live: bool) -> Iterator[TimedFrame]:
     if not container.streams.video or container.streams.video[0].codec_context is None:
         raise InputError("it holds no video that FFmpeg decodes")
     stream = container.streams.video[0]
-    stream.thread_type = "SLICE" if live else "AUTO"  # Threads that each take a frame would delay it.
+    stream.codec_context.thread_type = (
+        "SLICE" if live else "AUTO"
+    )  # Threads that each take a frame would delay it.
     period = 1 / float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
     length = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else 0.0
     whole = length or (container.duration or 0) / av.time_base
