@@ -96,9 +96,8 @@ class Tensor:
     dynamic: bool = False  # The shape depends on the data, so `shape` means nothing until the run.
     variable: bool = False  # A recurrent operator updates it in place. Specialising turns it into `State`.
     index: int | None = None  # The number by which users may name it, which is its file's.
-    storage: str | None = (
-        None  # The narrower type that its values fit, where NumPy has none: one of `NARROW`.
-    )
+    # The narrower type that its values fit, where NumPy has none: one of `NARROW`.
+    storage: str | None = None
     # For a float constant that a paired DEQUANTIZE made, the same in integers. A copy of it has none.
     levels: Tensor | None = field(default=None, init=False)
     # These three only let a device save work, and a copy of the tensor has none. No result depends on what

@@ -175,9 +175,8 @@ class FullyConnected(Product, Activated):
     weights_format: Literal["DEFAULT"] = "DEFAULT"
     keep_num_dims: bool = False
     weights_only: bool = False  # Quantized weights are dequantized, and a float input stays as it is.
-    blockwise_input: bool = (
-        False  # A float input has a scale for each block of the weights, not for each row.
-    )
+    # A float input has a scale for each block of the weights, not for each row.
+    blockwise_input: bool = False
     hints = ("asymmetric_quantize_inputs", "quantized_bias_type")
     wide_bits = 53
 

@@ -50,9 +50,8 @@ class Vectors(Doubles):
     half_floats: ClassVar[bool] = False  # Whether float16 widens in one instruction.
     exact_extremes: ClassVar[bool] = False  # Whether the `maximum` of floats is one instruction.
 
-    slow_conversions: ClassVar[bool] = (
-        False  # Whether going between integers and floats costs more than adding.
-    )
+    # Whether going between integers and floats costs more than adding.
+    slow_conversions: ClassVar[bool] = False
     shuffles_bytes: ClassVar[bool] = False  # Whether one instruction picks any bytes from two registers.
 
     stored_bytes: ClassVar[np.dtype] = U8  # What 8-bit tensors are kept as: the inputs of its byte products.

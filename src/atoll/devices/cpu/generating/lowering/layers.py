@@ -40,9 +40,8 @@ class CpuLayer(Layer):
     def __init__(self, low: CpuLowering, node: Node) -> None:
         super().__init__(low, node)
         self.product = self._product()
-        self._offsets: np.ndarray | None = (
-            None  # If the sums are lifted, what comes off each channel's float.
-        )
+        # If the sums are lifted, what comes off each channel's float.
+        self._offsets: np.ndarray | None = None
 
     def lift(self) -> None:
         """Start the sums at the bits of `ROUNDER`, where that saves converting them.
