@@ -139,7 +139,7 @@ def test_priority_and_deadline_reach_the_scheduler(here, monkeypatch):
 @pytest.mark.parametrize(("asked", "given"), [(None, 60), (1000, 60), (3, 3)])
 def test_the_service_caps_loops(here, monkeypatch, asked, given):
     seen, build = [], nets.compile_net
-    monkeypatch.setattr(nets, "compile_net", lambda *given: seen.append(given[-1]) or build(*given))
+    monkeypatch.setattr(nets, "compile_net", lambda *given: seen.append(given[3]) or build(*given))
     assert atoll.compile(models.loop(), devices=here, loop_timeout=asked).run(np.int64(3)) == [3]
     assert [settings["loop_timeout"] for settings in seen] == [given]
 
@@ -310,3 +310,20 @@ def test_a_task_runs_its_model_in_the_service(service):
     with atoll.tasks.Classifier(DEMO / "model.tflite", devices=service.devices) as classifier:
         assert [step.device for step in classifier.net.plan] == ["service"]
         assert classifier.submit(DEMO / "sample.png").result()[0].index == 2
+
+
+def test_a_clients_later_lengths_share_one_program(start_service):
+    counting = """
+from atoll.compiler import steps
+compile_steps = steps.compile_steps
+steps.compile_steps = lambda *given: open("compiles", "a", 1).write(".\\n") and compile_steps(*given)
+"""
+    service, b = start_service(prelude=counting), atoll.Builder()
+    x = b.input("x", (1, None, 3))
+    net = atoll.compile(b.build([b.add(x, x), b.sum(x, 1)]), devices=service.devices)
+    for length in (5, 9, 30, 1, 17, 64, 5):
+        values = np.arange(3 * length, dtype=np.float32).reshape(1, -1, 3)
+        doubled, total = net.run(values)
+        np.testing.assert_array_equal(doubled, 2 * values)
+        np.testing.assert_array_equal(total, values.sum(1))
+    assert (service.folder / "compiles").read_text().count(".") == 3

@@ -12,7 +12,7 @@ import numpy as np
 
 from atoll.devices.protocol import Rhythm
 from atoll.devices.service import messages
-from atoll.devices.service.messages import CLIENT_SETTINGS, Header, field
+from atoll.devices.service.messages import CLIENT_SETTINGS, EARLIER, Header, field
 from atoll.errors import DeviceError, Error, InputError
 from atoll.runtime.request import priority_level
 from atoll.service.errands import Errand, Peer
@@ -90,7 +90,7 @@ class NativeHandler:
         if header.get("version") != messages.VERSION:
             raise DeviceError(f"the service is atoll {__version__}; give the client the same version")
         choices = field(header, "settings", dict)
-        if unknown := choices.keys() - CLIENT_SETTINGS:
+        if unknown := choices.keys() - {*CLIENT_SETTINGS, EARLIER}:
             raise InputError(f"a client cannot set {sorted(unknown)}")
         uploads = _uploads(field(header, "open", list), body)
         digests = [upload.digest for upload in uploads]

@@ -27,13 +27,14 @@ import numpy as np
 from atoll import errors
 from atoll.devices.service.wire import Piece
 
-VERSION = 3
+VERSION = 4
 MAX_HEADER_BYTES = 1 << 20  # Of a request.
 ALIGNMENT = 16  # Of each tensor within a frame.
 # The options that a client may choose. None of them names a file, a library or a device.
 CLIENT_SETTINGS = frozenset(
     "input_shapes outputs signature preference threads target loop_timeout fuse reuse_buffers".split()  # noqa: SIM905
 )
+EARLIER = "earlier_shapes"  # A further setting, once a net's shapes vary: the first that it was given.
 STATUS = b'{"status": true}'
 AGAIN = b'{"again": true}'
 
