@@ -349,6 +349,17 @@ FUSED = [
         MASK,
         outputs=2,
     ),
+    case(
+        "ms.QEmbedLayerNormalization",
+        13,
+        MASK * 3,
+        MASK,
+        *(Fixed(np.uint8(abs(floats(*shape)) * 20)) for shape in ((9, 8), (7, 8), (2, 8), (8,), (8,))),
+        MASK,
+        *map(Fixed, np.float32([0.1, 0.02, 0.05, 0.01, 0.03])),
+        *map(Fixed, np.uint8([40, 0, 128, 3, 60])),
+        outputs=2,
+    ),
     case("ms.Attention", 13, TOKENS, weights(16, 48), weights(48), MASK, num_heads=2),
     case(
         "ms.Attention",

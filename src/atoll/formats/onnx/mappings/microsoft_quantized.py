@@ -12,6 +12,7 @@ import numpy as np
 from atoll.formats.onnx.mapping import MICROSOFT, Integers, maps
 from atoll.formats.onnx.mappings import pools, windows
 from atoll.formats.onnx.mappings.indexing import from_start
+from atoll.formats.onnx.mappings.microsoft import embed_and_normalize
 from atoll.formats.onnx.mappings.normalizations import by_rows
 from atoll.formats.onnx.mappings.products import gemm
 from atoll.formats.onnx.mappings.quantized import dequantize, quantize, spread
@@ -231,3 +232,17 @@ def gather_blocks(
         return indices.apply("EMBEDDING_LOOKUP", rows, like=np.float32)
     zero, scale = (spread(each, table, quantize_axis, block_size) for each in (offsets, scales))
     return ((table.cast(np.float32) - zero.cast(np.float32)) * scale).take(indices, gather_axis)
+
+
+@maps("QEmbedLayerNormalization", domain=MICROSOFT, types=("float", "int32"))
+def embed_bytes_and_normalize(
+    ids: Traced, segment_ids: Traced | None = None, *rest: Traced | None, epsilon: float = 1e-12
+) -> list[Traced]:
+    """The rest are three tables, a scale and a shift; a mask; and those five's scales and zero points."""
+    stored, mask, scales, zeros = rest[:5], rest[5:6], rest[6:11], rest[11:]
+    require(len(zeros) == 5, "a scale or a zero point is missing")
+    real = [
+        x and scale and dequantize(x, scale, zero)
+        for x, scale, zero in zip(stored, scales, zeros, strict=True)
+    ]
+    return embed_and_normalize(ids, segment_ids, *real, *mask, epsilon=epsilon)[:2]
