@@ -168,10 +168,11 @@ def test_tables_and_indices_keep_their_places(name, intrinsic, count, wanted):
 
 
 @pytest.mark.parametrize("name", ["avx2", "avx512-vnni", "neon"])
-@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("rows", [1, 16, 96])
 def test_nibbles_are_widened_to_floats_in_registers(name, rows):
     x, w = Tensor("x", (rows, 64), F32), in_blocks((96, 64), (1, 32))
     graph = graph_of(x, ("FULLY_CONNECTED", [x, w], {"weights_only": True}))
-    [(_, text)] = assembly.kernels(graph, TARGETS[name])
+    *widening, (_, text) = assembly.kernels(graph, TARGETS[name])
+    assert bool(widening) == (rows == 96)  # So many rows share one widening of each block.
     loop = assembly.inner_loop(text)
     assert assembly.count(assembly.MULTIPLIES, loop) and not assembly.spills(loop)

@@ -71,7 +71,9 @@ def note_slow_steps(plan: Plan, options: Options) -> bool:
     from atoll.compiler.steps import has_users_operator
 
     if obsolete := " or ".join(sorted(found & OBSOLETE)):
-        message = f"{obsolete} is obsolete and runs in NumPy, which is slow; convert the model without it"
+        message = (
+            f"{obsolete} is obsolete and runs in NumPy, which is slow; convert the model again without it"
+        )
     elif has_users_operator(plan):
         return False
     else:

@@ -151,13 +151,10 @@ class _Workspace:
         if len(outputs) != len(self._outputs) + self._states:
             return None
         for out, port, (_, shape) in zip(outputs, self._outputs, fit.outputs, strict=False):
-            fits = (
-                type(out) is np.ndarray
-                and out.shape == shape
-                and out.dtype == port.dtype
-                and out.flags.carray
+            plain = (
+                type(out) is np.ndarray and (out.shape, out.dtype) == (shape, port.dtype) and out.flags.carray
             )
-            if out is not None and (port.dynamic or not fits):
+            if out is not None and (port.dynamic or not plain):
                 return None
         return fit
 

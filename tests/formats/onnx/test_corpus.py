@@ -126,6 +126,7 @@ def test_a_stream_over_a_hundred_steps(name):
     trio, feeds, (signal, like) = Trio(name, feed), [feed] * 3, next(iter(feed.items()))
     random = np.random.default_rng(0)
     for _ in range(100):
+        answers = trio.agreed(*feeds)
         step = (
             random.uniform(-1, 1, like.shape)
             if like.dtype.kind == "f"
@@ -135,8 +136,10 @@ def test_a_stream_over_a_hundred_steps(name):
             feed
             | {signal: step.astype(like.dtype)}
             | {to: results[source] for source, to in STATES[name].items()}
-            for results in trio.agreed(*feeds)
+            for results in answers
         ]
+    for output, wanted in answers[1].items():  # However far ONNX Runtime's own two have drifted apart.
+        assert rms(answers[0][output] - wanted) <= 0.001 * rms(wanted), output
     if "batch" in name:
         for shape in (None, *SIZES[name]):
             trio.agreed(*[feed_for(name, shape)] * 3)
