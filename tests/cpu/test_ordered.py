@@ -74,6 +74,19 @@ def test_scatters_apply_every_update_in_order(target):
     s.check(outputs, target)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_scattered_levels_saturate_only_once_all_are_summed(target):
+    s, outputs, wanted = Sketch(), [], []
+    for dtype, zero, width in [("i1", -7, 32), ("u1", 120, 203), ("i1", 5, 3)]:
+        limits, places = np.iinfo(dtype), s.drawn((3, 4, 2), "i4", 0, 1)
+        rows = s.drawn((3, 4, width), dtype, limits.min, limits.max, Quantization.single(0.3, zero))
+        outputs.append(s("SCATTER_ND", places, rows, [2, 3, width], out=s.like(rows)))
+        sums = np.full((2, 3, width), zero)
+        np.add.at(sums, tuple(np.moveaxis(s.fed[places], -1, 0)), s.fed[rows].astype(int) - zero)
+        wanted.append(sums.clip(limits.min, limits.max).astype(dtype))
+    assert_identical(s.check(outputs, target), wanted)
+
+
 @pytest.mark.parametrize("index", [-1, 4, 2**32])
 @pytest.mark.parametrize("axis", [None, 0])
 def test_a_scatter_refuses_an_index_out_of_range(index, axis):

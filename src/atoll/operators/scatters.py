@@ -19,6 +19,8 @@ from atoll.operators.gathers import check_elements, element_places, in_range
 from atoll.operators.moves import Move
 from atoll.operators.registry import register
 
+_LONG_ROW = 32
+
 
 def flat_indices(indices: np.ndarray, shape: Shape) -> np.ndarray:
     """Coordinates along the last axis as a vector of row-major positions in `shape`."""
@@ -141,15 +143,35 @@ class ScatterNd(Operator):
         in_range(indices.data, tuple(shape[:depth]), ModelError)
         return [tuple(shape)]
 
-    def expand(self, node: Node) -> list[Node]:
+    def expand(self, node: Node) -> list[Node] | None:
+        """It stays whole for long rows of levels, which are summed without a wider copy of the output."""
         add, (indices, updates, _), y = Composer(node), node.operands, node.output
-        if quantized := checks.kind(y) == checks.QUANTIZED:
-            updates = add("DEQUANTIZE", updates, out=add.tensor(np.float32))
-        zero, out = add.constant(np.zeros((), updates.dtype)), add.like(updates) if quantized else y
-        sums = _scattered(add, zero, indices, updates, out, combine="ADD")
-        if quantized:
-            add("QUANTIZE", sums, out=y)
+
+        def summed(terms: Tensor, out: Tensor) -> Tensor:
+            return _scattered(
+                add, add.constant(np.zeros((), terms.dtype)), indices, terms, out, combine="ADD"
+            )
+
+        depth = indices.shape[-1]
+        if checks.kind(y) != checks.QUANTIZED:
+            summed(updates, y)
+        elif y.dtype.itemsize > 1 or (updates.dtype, updates.quantization) != (y.dtype, y.quantization):
+            real = add("DEQUANTIZE", updates, out=add.tensor(np.float32))
+            add("QUANTIZE", summed(real, add.like(real)), out=y)
+        elif depth and updates.size and math.prod(y.shape[depth:]) >= _LONG_ROW:
+            return None
+        else:
+            levels = add("SUB", add("CAST", updates, out=add.tensor(np.int32)), y.zero_point)
+            stored, limits = add("ADD", summed(levels, add.like(levels)), y.zero_point), np.iinfo(y.dtype)
+            add("CAST", add("MINIMUM", add("MAXIMUM", stored, limits.min), limits.max), out=y)
         return add.nodes
+
+    def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        (indices, updates, _), y = inputs, node.output
+        places = flat_indices(indices, head := y.shape[: indices.shape[-1]])
+        sums = np.full(y.shape, y.zero_point, np.int32).reshape(math.prod(head), -1)
+        np.add.at(sums, places, updates.reshape(len(places), -1).astype(np.int32) - y.zero_point)
+        return [sums.clip(np.iinfo(y.dtype).min, np.iinfo(y.dtype).max).astype(y.dtype).reshape(y.shape)]
 
 
 @register

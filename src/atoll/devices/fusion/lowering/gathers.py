@@ -18,6 +18,7 @@ from atoll.devices.fusion.views import View
 from atoll.graph import Node
 from atoll.operators import lookup, operator_of
 from atoll.operators.gathers import Gather, GatherElements
+from atoll.operators.moves import Move
 from atoll.operators.reductions import Reducer
 from atoll.operators.resizes import ResizeBilinear, ResizeNearest
 from atoll.operators.scatters import ReverseSequence
@@ -96,7 +97,9 @@ def flat_offsets(low: Lowering, node: Node, indices: View, axes: Sequence[tuple[
 
 def index_refusal(node: Node, position: int = 1) -> str | None:
     indices = node.input(position)
-    return "its indices are quantized" if indices.quantized and indices.dtype.itemsize <= 2 else mixed(node)
+    if indices.quantized and indices.dtype.itemsize <= 2:
+        return "its indices are quantized"
+    return mixed(node) if isinstance(lookup(node.operator), Move) else None
 
 
 @lowers("GATHER", unless=index_refusal)

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from atoll.devices.cpu.generating.kernels.scatter import Scatter
+from atoll.devices.cpu.generating.kernels.scatter import Grouping, GroupSums, Scatter
 from atoll.devices.cpu.generating.lowering.context import lowers
 from atoll.devices.fusion import steps
 from atoll.devices.fusion.expressions import Term
@@ -17,7 +17,7 @@ from atoll.devices.fusion.lowering.gathers import checked_offsets, flat_offsets,
 from atoll.devices.fusion.lowering.moves import mixed
 from atoll.devices.fusion.lowering.tensors import carrier, zero_point
 from atoll.devices.fusion.lowering.terms import apply
-from atoll.devices.fusion.views import View, merged
+from atoll.devices.fusion.views import View, dense_strides, merged
 from atoll.graph import Node, Tensor
 from atoll.operators import checks, operator_of
 from atoll.operators.scatters import ScatterInto
@@ -85,6 +85,21 @@ def scatter_into(low: Lowering, node: Node) -> None:
         target,
         operator.combine,
         operator.skips_negative,
+    )
+
+
+@lowers("SCATTER_ND", unless=lambda node: index_refusal(node, 0))
+def summed_levels(low: Lowering, node: Node) -> None:
+    (indices, updates, _), y = node.operands, node.output
+    head, count = y.shape[: indices.shape[-1]], math.prod(indices.shape[:-1])
+    groups, width = math.prod(head), updates.size // count
+    numbers = flat_offsets(low, node, low.view(indices), list(zip(head, dense_strides(head), strict=True)))
+    low.clear(listing := View.new((groups + 2 + count,), I32))
+    low.launch(Grouping(0), [low.temporary(numbers, (count,), I32), listing])
+    sources = listing, listing.slice(0, groups + 2, count), low.fit(low.view(updates), (count, width))
+    low.values[y] = low.placement.place(y)
+    low.writable(
+        low.placement.place(y), (groups, width), lambda out: low.launch(GroupSums(0), [*sources, out])
     )
 
 
