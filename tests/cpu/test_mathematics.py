@@ -98,6 +98,15 @@ def test_logistic(name):
     assert not (got > 1).any()
 
 
+def test_the_normal_distribution(name):
+    x = np.concatenate([spread(7), spread(GREATEST), SPECIAL])
+    got = applied(name, lambda v, x: v.normal_share(x), x)
+    wanted = np.vectorize(math.erfc)(x.astype(float) / -math.sqrt(2)) / 2
+    assert_accurate(got, wanted, 8, floor=EPSILON)
+    assert (got[x > 6] == 1).all()
+    assert (got[x < -6] * x[x < -6].clip(-GREATEST) > -1e-7).all()
+
+
 @pytest.mark.parametrize("function", ["sin", "cos"])
 def test_waves(name, function):
     x = np.concatenate([spread(7), spread(12e3), spread(1e5), spread(1e8), spread(GREATEST), SPECIAL])

@@ -64,6 +64,9 @@ class _NumpyMath:
     def erf(x: np.ndarray) -> np.ndarray:
         return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
 
+    def normal_share(self, x: np.ndarray) -> np.ndarray:
+        return 0.5 * (1 + self.erf(x * math.sqrt(0.5)))
+
 
 NUMPY: Any = _NumpyMath()  # `Math` on arrays.
 

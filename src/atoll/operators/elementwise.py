@@ -215,7 +215,7 @@ class Gelu(Formula):
         if self.approximate:
             # (1 + tanh(u)) / 2 is logistic(2 u).
             return x * m.logistic(x * (x * x * (0.044715 * math.sqrt(8 / math.pi)) + math.sqrt(8 / math.pi)))
-        return 0.5 * x * (1 + m.erf(x * math.sqrt(0.5)))
+        return x * m.normal_share(x)
 
 
 @register

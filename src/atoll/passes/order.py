@@ -18,6 +18,7 @@ from atoll.passes import counters, tidying, weights
 from atoll.passes.absorbing import absorb_into_products
 from atoll.passes.bounding import Bounder
 from atoll.passes.choices import Choices, InputShapes, Outputs
+from atoll.passes.gelu import gather_gelus
 from atoll.passes.layout import cancel_transposes
 from atoll.passes.pairs import fold_pairs
 from atoll.passes.tracer import trace
@@ -45,6 +46,7 @@ def passes(model: Model, choices: Choices, watch: Watch, bounder: Bounder) -> li
         # These work on a pure graph with settled shapes.
         ("fold quantize pairs", _everywhere(fold_pairs)),
         ("read folded weights as stored", _everywhere(weights.read_folded_weights)),
+        ("gather GELUs", _everywhere(gather_gelus)),
         ("cancel transposes", _everywhere(cancel_transposes)),
         ("absorb into products", _everywhere(absorb_into_products)),
         ("flatten concatenations", _everywhere(tidying.flatten_concatenations)),

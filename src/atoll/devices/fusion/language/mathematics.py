@@ -76,6 +76,17 @@ def _erf_ratio(degree: int = 4) -> tuple[tuple[float, ...], tuple[float, ...]]:
     )
 
 
+@functools.cache
+def _tail_root(degree: int = 8) -> tuple[float, ...]:
+    """A polynomial p with erfc(x / sqrt(2)) = 1 / p(x)^8, by least squares on the error that GELU gets."""
+    x = np.linspace(0.02, 5.6, 200)
+    tail = np.array([math.erfc(each * math.sqrt(0.5)) for each in x])
+    root, powers = tail ** (-1 / 8), np.vander(x / 4, degree + 1, increasing=True)[:, 1:]
+    weights = tail / root * np.maximum(x, 1)
+    found = np.linalg.lstsq(powers * weights[:, None], (root - 1) * weights, rcond=None)[0]
+    return 1.0, *(found / 4.0 ** np.arange(1, degree + 1)).tolist()
+
+
 class Mathematics(Code):
     def multiply_add(self, a: Any, b: Any, c: Any) -> Value:
         """a * b + c, fused where the processor can."""
@@ -275,6 +286,19 @@ class Mathematics(Code):
         rest = (rest := rest * rest) * rest
         tail = self.copysign(self.multiply_add(-rest, rest, 1), x)
         return self.where(square > _ERF_TAIL**2, tail, x * above / below)
+
+    def normal_share(self, x: Value) -> Value:
+        if x.dtype != F32:
+            return 0.5 * (1 + self.erf(x * math.sqrt(0.5)))
+        size = self.at_most(self.abs(x), 32.0)  # The power is infinite by there.
+        # Two short chains of dependent steps are quicker than one.
+        square = size * size
+        odd, even = (self._polynomial(square, _tail_root()[first::2]) for first in (1, 0))
+        power = self.multiply_add(odd, size, even)
+        for _ in range(3):
+            power *= power
+        tail = 0.5 / power
+        return self.where(x.view(I32) < 0, tail, 1 - tail)
 
     def cast(self, x: Value, dtype: np.dtype) -> Value:
         """As `Value.to`, but floats saturate and NaN counts as minus infinity."""
