@@ -13,6 +13,7 @@ from tests.random_graphs import RandomGraph
 EDGES = (1, 2, 3, 4, 5, 7, 8, 9, 11, 12, 13, 14, 15, 16, 17, 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65)
 KINDS = ("int8", "uint8", "float32", "int16")
 STYLES = ("small", "extreme", "halves", "uniform", "alike")
+FOLDED = ("folded", "folded with an odd step", "folded at run time")
 FAMILIES = {}
 
 
@@ -116,6 +117,16 @@ def dense(s):
     x = s.fed((s.edge(33), s.edge(least=7) * s.pick(1, 1, 3)), s.turn(*KINDS))
     style = s.turn(*["small"] * 4, *[None] * 4)
     return s.layer("fully_connected", x, (s.edge(least=7) * s.pick(1, 1, 2), x.shape[1]), style)
+
+
+@family(9, more=lambda target: [] if target.floats.by_lane else FOLDED)
+def few_channels(s):
+    depth, count = s.turn(32, 67, 129), s.pick(4, 6, 8, 12, 20)
+    x = s.fed((1, s.edge(9, 4), s.edge(33, 11), depth), "float32")
+    if s.number % 4 == 3:
+        return s.b.matmul(x, s.fed((depth, count), "float32"))
+    y = s.layer("conv2d", x, (count, *s.pick((1, 1), (2, 2), (3, 1)), depth), stride=s.pick(1, 2))
+    return s.layer("depthwise_conv2d", y, (1, 3, 3, count)) if s.number % 2 else y
 
 
 @family(8, "floats", "shorts")

@@ -25,7 +25,10 @@ def _flags(kernel, views, target):
     if contraction := getattr(kernel, "contraction", None):
         product = contraction.product
         for name in ("floats", "words", "shorts", "bytes"):
-            yield name, product == getattr(target, name)
+            yield name, product == getattr(target, name) or (name == "floats" and product.fold > 1)
+        yield "folded", product.fold > 1
+        yield "folded with an odd step", contraction.missing
+        yield "folded at run time", product.fold > 1 and not contraction.padded
         yield "small bytes", product.budget
         yield "overflow", contraction.extras
         yield "sparse steps", contraction.sparse

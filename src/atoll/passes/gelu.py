@@ -1,4 +1,4 @@
-"""Finding GELU where an exporter has spelled it out, in whatever order. The one operator takes half as long."""
+"""Finding GELU where an exporter has spelled it out, in any order. The one operator takes half as long."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from atoll.devices.fusion.language import BOOL, F32, I8, I16, I32, I64, U8, U32, Pointer, Value
+from atoll.devices.fusion.language import BOOL, F32, F64, I8, I16, I32, I64, U8, U32, Pointer, Value
 from atoll.devices.fusion.language.doubles import Doubles
 from atoll.devices.fusion.language.mathematics import ROUNDER
 from atoll.devices.fusion.language.values import ir_type
@@ -32,6 +32,7 @@ class Multiplier(NamedTuple):
     temporaries: int = 0  # Registers that it needs for itself.
     widest: int = 8  # Vectors in a tile.
     by_lane: bool = False  # Whether it can take its input from any lane of a register.
+    fold: int = 1  # Neighbouring lanes that share a channel's group between them, and are added at the end.
 
     @property
     def sums(self) -> np.dtype:
@@ -82,6 +83,8 @@ class Vectors(Doubles):
 
     def broadcasts(self, pointer: Pointer, product: Multiplier, count: int) -> Callable[[int], Value]:
         """A function that gives any of `count` consecutive groups of inputs, repeated in every lane."""
+        if product.fold > 1:
+            return lambda step: self.repeated((pointer + step * product.fold).load(product.fold))
         unit = pointer.view(I32) if product.group > 1 else pointer
         if product.by_lane:
             # No load takes three, and LLVM would make the third early, with no register to keep it in.
@@ -91,6 +94,12 @@ class Vectors(Doubles):
                 loaded(step - step % size).shuffle([step % size] * self.lanes).view(pointer.dtype)
             )
         return lambda step: unit[step].splat(self.lanes).view(pointer.dtype)
+
+    def repeated(self, some: Value) -> Value:
+        """A few floats, again and again through a vector."""
+        if some.lanes == 2:
+            return some.view(F64).splat(self.lanes // 2).view(F32)
+        return some.shuffle([lane % some.lanes for lane in range(self.lanes)])
 
     def round(self, x: Value) -> Value:
         """To int32, ties to even. Below 2^31 in size, a large number may come out as another large one."""

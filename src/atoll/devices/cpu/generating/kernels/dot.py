@@ -88,7 +88,7 @@ class Dot(Kernel):
         outer = groups + pixels if inner else groups + blocks + pixels
         counts = [*(shape[each] for each in pixels), ceiling(size([axis]), rows.size)]
         fetches = contraction.padded and not inner and 1 < math.prod(counts) <= _MOST_PASSES
-        end, vectors = operands[-1].end, ceiling(contraction.width, v.lanes)
+        end, vectors = operands[-1].end, contraction.vectors(v.lanes)
         with v.loops(list(map(end, outer))) as first:
             for start, count in _tiles(v, size([axis]), rows, operands[-1].stops.get(axis), vectors):
                 with v.loops(list(map(end, inner))) as second:

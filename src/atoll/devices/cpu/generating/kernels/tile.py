@@ -29,6 +29,10 @@ _LINE = 64  # Bytes.
 HOLE = -0.0  # A float weight that only fills a place, in a contraction with `holes`.
 NIBBLE_ZERO = 8  # What is added to a signed weight of four bits to store it.
 _WIDENING = 0.75  # Cycles to part a vector of nibbles and take off its zero point: three instructions.
+_BROADCAST = 0.85  # Cycles to load an input into every lane, which is slower than other loads.
+_HALVING = 2.0  # Cycles to add the neighbouring lanes of two vectors.
+_WIDEST_FOLDED = 3  # Vectors of channels.
+_SHORT_RUN = 16
 
 Reader = Callable[[int, int], Value]  # Gives the weights of a vector and a step, in the product's type.
 
@@ -74,6 +78,7 @@ class Contraction:
     holes: bool = False  # Whether some weights are `HOLE`, which must not turn an infinity or NaN into NaN.
     careful: bool = False  # Whether it looks at each weight to see. That is slow, and seldom needed.
     nibbles: bool = False  # Whether two steps share their bytes, as `packing.paired` leaves them.
+    missing: int = 0  # Inputs that a run's last step must not read, if its product folds.
 
     @property
     def operands(self) -> int:
@@ -88,10 +93,31 @@ class Contraction:
     def depth(self) -> int:
         return self.sparse or math.prod(self.taps) * self.steps
 
+    def vectors(self, lanes: int) -> int:
+        """Of sums, for each row."""
+        return ceiling(self.width * self.product.fold, lanes)
+
     def rows(self, target: type[Vectors], count: int) -> Rows:
         """The best way to cover so many rows."""
-        vectors = ceiling(self.width, target.lanes)
-        return best_rows(target, self.product, count, vectors, self.depth, self.nibbles)
+        return best_rows(target, self.product, count, self.vectors(target.lanes), self.depth, self.nibbles)
+
+    def folded(self, target: type[Vectors], count: int) -> Contraction:
+        """The quickest for so many rows, of itself and those that take several floats of the depth a step.
+
+        That fills the vectors of a block with few channels, and gives each load of inputs more to do.
+        """
+        if self.product.sums != F32 or self.product.by_lane or self.width > _WIDEST_FOLDED * target.lanes:
+            return self
+        choices = [self]
+        for fold in (1 << bits for bits in range(1, min(target.lanes, self.steps).bit_length())):
+            product, steps = self.product._replace(group=fold, fold=fold), ceiling(self.steps, fold)
+            choices.append(replace(self, product=product, steps=steps, missing=-self.steps % fold))
+        # An image's few colours lie close enough to load quickly, and then an odd step is only a loss.
+        close = self.steps < _SHORT_RUN and self.width % target.lanes == 0
+        return min(
+            (each for each in choices if not (close and each.missing)),
+            key=lambda each: each.rows(target, count).cycles,
+        )
 
     def accumulate(
         self,
@@ -104,10 +130,11 @@ class Contraction:
     ) -> tuple[Patch, list[Value]]:
         """Rows lie along `axis` and channels along `channel`, which is the last of the leading axes."""
         inputs, weights, initial = operands[:3]
-        patch, vectors = self.patch(v, axis, channel, rows), ceiling(self.width, v.lanes)
+        patch, vectors = self.patch(v, axis, channel, rows), self.vectors(v.lanes)
         if not self.careful and _registers(self.product, rows, vectors, self.nibbles) + _SPARE > v.registers:
             v.vacate()
-        sums = patch.load(initial)
+        folds = self.product.fold > 1
+        sums = [v.constant(0, F32, v.lanes)] * (rows * vectors) if folds else patch.load(initial)
         if not self.sparse:
             zeros = [NIBBLE_ZERO] * vectors * self.nibbles
             end = operands[-1].stops.get(len(inputs.shape) - 1) if operands[-1].inner_ends() else None
@@ -115,6 +142,10 @@ class Contraction:
                 x, w = (each.at([*[0] * (channel + 1), *tap.index]) for each in (inputs, weights))
                 fetch = ahead and self._fetch(weights, channel, ahead, tap.index)
                 sums = tap.values = self.along_run(v, x, w, axis, channel, tap.values, zeros, fetch, end)
+        if folds:
+            lines = (sums[start : start + vectors] for start in range(0, len(sums), vectors))
+            totals = [total for line in lines for total in _unfolded(line, self.product.fold)]
+            sums = [total + first for total, first in zip(totals, patch.load(initial), strict=True)]
         if self.extras:
             more, offsets = operands[3], operands[4].pointer
             with v.loop(offsets[0].to(I64), sums) as loop:
@@ -170,12 +201,14 @@ class Contraction:
     ) -> list[Value]:
         """One tap's steps, to any `end`. Any `zeros`, one for each vector, come off the stored weights."""
         stride, turn = weights.strides[channel + 1 + len(self.taps)], self._turn(len(sums))
-        whole = self.steps // turn * turn
+        full = self.steps - bool(self.missing)
+        whole = full // turn * turn
         stop = whole if end is None else v.value(end) / turn * turn
 
-        def advance(sums: list[Value], first: Index, count: int) -> list[Value]:
+        def advance(sums: list[Value], first: Index, count: int, missing: int = 0) -> list[Value]:
             x, w = inputs.pointer + first * self.product.group, weights.pointer + first * stride
-            return self._advance(v, x, inputs.strides[axis], self._reader(v, w, stride, zeros), sums, count)
+            reader = self._reader(v, w, stride, zeros)
+            return self._advance(v, x, inputs.strides[axis], reader, sums, count, missing)
 
         with v.loop(stop, sums, step=turn, may_skip=True) as loop:
             if fetch:
@@ -183,7 +216,8 @@ class Contraction:
                     v.prefetch(fetch.start + loop.index * fetch.share + line)
             loop.values = advance(loop.values, loop.index, turn)
         if end is None or turn == 1:
-            return advance(loop.values, whole, self.steps - whole)
+            sums = advance(loop.values, whole, full - whole)
+            return advance(sums, full, self.steps - full, self.missing)
         with v.loop(end, loop.values, stop, may_skip=True) as rest:
             rest.values = advance(rest.values, rest.index, 1)
         return rest.values
@@ -193,13 +227,14 @@ class Contraction:
         return stored.to({1: U8, 2: I16, 4: I32}[self.product.weights.itemsize])
 
     def _reader(self, v: Vectors, w: Pointer, stride: int, zeros: Sequence[Value | int]) -> Reader:
-        vectors, group = cover(self.width, v.lanes, overlap=False), self.product.group
+        channels, group = v.lanes // self.product.fold, self.product.group
+        vectors = cover(self.width, channels, overlap=False)
 
         @functools.cache
         def stored(vector: int, step: int) -> Value:
             start, real = vectors[vector]
-            loaded = (w + step * stride + start * group).load((v.lanes if self.padded else real) * group)
-            return self.widened(loaded) if zeros else loaded.padded(v.lanes * group)
+            loaded = (w + step * stride + start * group).load((channels if self.padded else real) * group)
+            return self.widened(loaded) if zeros else loaded.padded(channels * group)
 
         @functools.cache
         def weight(vector: int, step: int) -> Value:
@@ -212,16 +247,27 @@ class Contraction:
         return weight
 
     def _advance(
-        self, v: Vectors, x: Pointer, row_stride: int, weight: Reader, sums: list[Value], count: int
+        self,
+        v: Vectors,
+        x: Pointer,
+        row_stride: int,
+        weight: Reader,
+        sums: list[Value],
+        count: int,
+        missing: int = 0,
     ) -> list[Value]:
         """So many steps, written out."""
         if not count:
             return sums
-        sums, vectors, chain = list(sums), ceiling(self.width, v.lanes), self.product.chain
+        sums, vectors, chain = list(sums), self.vectors(v.lanes), self.product.chain
         rows = len(sums) // vectors
-        repeated = [
-            functools.cache(v.broadcasts(x + row * row_stride, self.product, count)) for row in range(rows)
-        ]
+
+        def inputs(start: Pointer) -> Callable[[int], Value]:
+            if missing:
+                return lambda _: v.repeated(start.load(self.product.fold - missing).padded(self.product.fold))
+            return v.broadcasts(start, self.product, count)
+
+        repeated = [functools.cache(inputs(x + row * row_stride)) for row in range(rows)]
 
         def factor(row: int, vector: int, step: int) -> tuple[Value, Value]:
             x, w = repeated[row](step), weight(vector, step)
@@ -247,11 +293,20 @@ class Contraction:
         if self.product.by_lane:
             return min(16 // (self.product.group * self.product.inputs.itemsize), self.steps)
         if self.steps * products <= 3 * _TURN or self.steps <= chain:
-            return self.steps
+            return self.steps - bool(self.missing)
         turns = range(chain, max(min(ceiling(_TURN, products), 4), chain) + 1, chain)
         return max(
             (turn for turn in turns if self.steps % turn == 0 or turn < self.steps // 8), default=chain
         )
+
+
+def _unfolded(line: Sequence[Value], fold: int) -> Sequence[Value]:
+    """Vectors in which so many neighbouring lanes are added up."""
+    lanes = line[0].lanes
+    for _ in range(fold.bit_length() - 1):
+        pairs = zip(line[::2], [*line[1::2], line[-1]], strict=False)
+        line = [a.shuffle(range(0, 2 * lanes, 2), b) + a.shuffle(range(1, 2 * lanes, 2), b) for a, b in pairs]
+    return line
 
 
 def _any_nan(v: Vectors, values: list[Value]) -> Value:
@@ -273,10 +328,12 @@ def _tile_cycles(
     # Floats are multiplied in half of the vector units, and the others are free to widen.
     arithmetic = max(arithmetic, arithmetic / 2 + widening) if product.sums == F32 else arithmetic + widening
     # Loads and arithmetic share the front end, so a tile that is only just fed runs a little slower.
-    step = max(arithmetic, loads / _LOADS_PER_CYCLE, product.latency) + 0.1 * loads
+    spreading = rows * _BROADCAST * (product.sums == F32 and not product.by_lane)
+    step = max(arithmetic, loads / _LOADS_PER_CYCLE, spreading, product.latency) + 0.1 * loads
     # Weights often come from the second cache, and then a tile of few rows waits for them.
     step += 0.1 * vectors * target.lanes * 4 / _STREAMED_BYTES
-    return depth * step + _TILE_CYCLES
+    halvings = sum(ceiling(vectors, 1 << level) for level in range(1, product.fold.bit_length()))
+    return depth * step + _TILE_CYCLES + rows * halvings * _HALVING
 
 
 def _registers(product: Multiplier, rows: int, vectors: int, nibbles: bool) -> int:

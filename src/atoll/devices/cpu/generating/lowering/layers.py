@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from atoll.devices.cpu.generating.lowering.context import CpuLowering
+from atoll.devices.cpu.generating.lowering.mirrors import mirrored
 from atoll.devices.cpu.generating.lowering.sums import Sums
 from atoll.devices.cpu.generating.lowering.widening import Widened
 from atoll.devices.cpu.generating.targets import Multiplier
@@ -127,6 +128,8 @@ class CpuLayer(Layer):
 
         constant = self.constant_weights(weights.with_axes(everywhere.axes[rank:]))
         tiled = Sums(low, product, inputs, rank, constant)
+        if halved := mirrored(tiled, constant):
+            return halved if self.bias_included else self.biased(halved)
         choices: list[tuple[float, Term | None]] = [(tiled.plan().cycles, tiled)]
         if columns and columns.dilation == 1 and shape[rank] == 1:
             for count in _pixels_in_a_vector(tiled.channels, low.target.lanes, columns.outputs):

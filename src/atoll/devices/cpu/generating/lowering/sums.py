@@ -95,14 +95,21 @@ class Sums(Producer):
         self.pixels = math.prod(self.shape[:rank])
 
     def contraction(self, width: int) -> Contraction:
+        plain = self._unfolded(width)
+        rows = _USUAL_ROWS if self.low.any_shape else self._rows()
+        return plain if self.live_depth else plain.folded(self.low.target, min(rows, _USUAL_ROWS))
+
+    def _rows(self) -> int:
+        """How many share their weights."""
+        if isinstance(self.weights, Weights):
+            return self.pixels
+        return self.pixels // math.prod(_distinct(self.weights, self.rank).shape[: self.rank])
+
+    def _unfolded(self, width: int) -> Contraction:
         steps = ceiling(self.depth, self.product.group)
         constant = isinstance(self.weights, Weights) or self.weights.buffer.data is not None
-        product = self.product
-        if product.sums == F32 and not (product.by_lane or self.taps) and width <= self.low.target.lanes:
-            # Loads bound such a tile, and the same step of each row is often in one bank of the cache.
-            product = product._replace(chain=2)
         return Contraction(
-            product, self.taps, steps, width, constant, holes=self.holes, nibbles=self._nibbles
+            self.product, self.taps, steps, width, constant, holes=self.holes, nibbles=self._nibbles
         )
 
     def plan(self, *others: View) -> Blocking:
@@ -163,7 +170,8 @@ class Sums(Producer):
         else:
             nothing = self.low.constant(self.product.sums.type(0), shape=inputs.shape[: self.rank + 3])
             return self.contraction(blocks.width), [inputs, self._arranged(weights, blocks), nothing]
-        reading = tuple(self.inputs.axes[self.rank + 1 :]), self.product, self.inputs.zero
+        product = self.contraction(blocks.width).product
+        reading = tuple(self.inputs.axes[self.rank + 1 :]), product, self.inputs.zero
         key = id(weights.values), id(weights.bias), blocks, reading
         # The weights are kept too, so that nothing else can come to have their ids.
         _, contraction, packed = self.low.once(key, lambda: (weights, *self._packed(weights, blocks)))
@@ -189,7 +197,7 @@ class Sums(Producer):
         found = {blocks: self.operands(blocks) for blocks in self.plan(*out).parts}
         views = {blocks: operands[1] for blocks, (_, operands) in found.items()}
         if len({view.dtype for view in views.values()}) == 1 and not any(
-            each.sparse for each, _ in found.values()
+            each.sparse or each.product.fold > 1 for each, _ in found.values()
         ):
             return views
         assert isinstance(self.weights, Weights)
@@ -202,7 +210,8 @@ class Sums(Producer):
 
     def _arranged(self, weights: View, blocks: Blocks) -> View:
         """Run-time weights, with each channel's group of the depth together and the channels side by side."""
-        low, group, axis, lanes = self.low, self.product.group, self.rank + 1, self.low.target.lanes
+        low, product, axis = self.low, self.contraction(blocks.width).product, self.rank + 1
+        group, lanes = product.group, low.target.lanes // product.fold
         distinct = _distinct(weights, axis).blocks(axis, *blocks)
         steps, rest = divmod(self.depth, group)
 
@@ -234,7 +243,7 @@ class Sums(Producer):
         if readable and not weights.zero and (compact or rows <= _UNPACKED_ROWS):
             view = grouped(0, steps, 1)
         else:
-            view = low.once((weights, self.product, blocks), arrange)
+            view = low.once((weights, product, blocks), arrange)
         view = view.with_axes([*view.axes[:-2], (blocks.width * group, 1)]).inserted(axis + 1, blocks.width)
         return view.broadcast((*weights.shape[:axis], *view.shape[axis:]))
 
@@ -258,8 +267,9 @@ class Sums(Producer):
         ):  # sum((x - zero) * w) = sum(x * w) - zero * sum(w), so the tile reads x as it is.
             totals = values[:, :, : blocks.width].sum(tuple(range(3, values.ndim)), np.int64)
             bias = bias - self.inputs.zero * totals
-        packed = in_tile_order(values.reshape(*values.shape[:3], -1, self.depth), product.group)
-        contraction, dtype = self.contraction(blocks.width), self._storage(packed)
+        values = values.reshape(*values.shape[:3], -1, self.depth)
+        packed = in_tile_order(values, product.group)
+        contraction, dtype = self._unfolded(blocks.width), self._storage(packed)
         usual: np.ndarray | None = packed  # What the ordinary steps read, if there are any.
         extras = []
         if not self.holes and (parts := overflow.split(packed, product)):
@@ -272,6 +282,9 @@ class Sums(Producer):
             contraction = replace(contraction, extras=True, sparse=sparse)
         elif contraction.nibbles:
             usual, dtype = paired((packed + NIBBLE_ZERO).astype(U8)), U8
+        elif (fold := (contraction := self.contraction(blocks.width)).product.fold) > 1:
+            channels = contraction.vectors(low.target.lanes) * low.target.lanes // fold
+            usual = in_tile_order(values[:, :, :channels], fold)
         contraction = replace(contraction, nibbles=contraction.nibbles and not extras)
         if usual is None:
             first = extras[0]

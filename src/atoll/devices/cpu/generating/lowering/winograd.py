@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from atoll.devices.cpu.generating.kernels.outliers import Mending, Surveying, verdict_words
-from atoll.devices.cpu.generating.kernels.tile import best_rows
+from atoll.devices.cpu.generating.kernels.tile import Contraction
 from atoll.devices.cpu.generating.kernels.transform import Evaluating, Side, Transform, operations
 from atoll.devices.cpu.generating.lowering.schemes import MOST_OUTPUTS, scheme, side_of
 from atoll.devices.cpu.generating.lowering.sums import Blocks, Sums, best_blocks
@@ -56,8 +56,8 @@ def _cycles(
     """
 
     def cycles(blocks: Blocks) -> float:
-        vectors = ceiling(blocks.width, target.lanes)
-        return blocks.number * best_rows(target, product, rows, vectors, ceiling(depth, product.group)).cycles
+        contraction = Contraction(product, (), ceiling(depth, product.group), blocks.width)
+        return blocks.number * contraction.folded(target, rows).rows(target, rows).cycles
 
     computing = count * best_blocks(channels, target.lanes, cycles).cycles
     reading = count * depth * channels * product.weights.itemsize / _WEIGHT_BYTES_A_CYCLE
@@ -88,7 +88,7 @@ def best_tile(
     channels, _, _, depth = w.shape
     if (
         depth != x.shape[3]
-        or min(depth, channels) < _FEWEST_CHANNELS * (1 if max(axis.taps for axis in axes) == 3 else 2)
+        or min(depth, channels) < _FEWEST_CHANNELS
         or w.quantized != integer
         or x.dtype == I16
     ):
