@@ -120,7 +120,7 @@ def dense(s):
 
 
 @family(9, more=lambda target: [] if target.floats.by_lane else FOLDED)
-def few_channels(s):
+def folded(s):
     depth, count = s.turn(32, 67, 129), s.pick(4, 6, 8, 12, 20)
     x = s.fed((1, s.edge(9, 4), s.edge(33, 11), depth), "float32")
     if s.number % 4 == 3:

@@ -94,3 +94,20 @@ def test_a_value_outside_the_domain_fails_that_run_alone(name, second, message):
         with pytest.raises(atoll.InputError, match=message):
             net.run(first, np.int32(second))
         assert net.run(first, first)[0][2] == (name != "FLOOR_MOD")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "lengths"),
+    [
+        ("f8", (3, 1, 40), (1, 64)),
+        ("f8", (2, 7, 9), (6, 10)),
+        ("f8", (1, 70), (3, 67)),
+        ("f4", (2, 1, 4099), (1, 4099)),
+        ("f4", (1100, 4), (1103, 4)),
+    ],
+)
+def test_a_fourier_transform_of_any_length_and_type_has_generated_code(dtype, shape, lengths):
+    b, x = atoll.Builder(), np.random.default_rng(0).normal(size=shape).astype(dtype)
+    y = b.node("RFFT2D", b.input("x", shape, dtype), list(lengths), dtype=np.result_type(dtype, "c8"))
+    [got], wanted = atoll.compile(b.build(y), devices=["cpu"]).run(x), np.fft.rfft2(x.astype("f8"), lengths)
+    np.testing.assert_allclose(got, wanted, atol=30 * np.finfo(dtype).eps * np.abs(wanted).max(), rtol=0)

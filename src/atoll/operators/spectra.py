@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from atoll.graph import Node, Shape
-from atoll.operators import checks
+from atoll.graph import Node, Shape, Tensor
+from atoll.operators import checks, fourier
 from atoll.operators.compose import Composer
 from atoll.operators.definition import Operator, require
 from atoll.operators.registry import register
@@ -57,8 +57,10 @@ class Rfft2D(Operator):
         """
         add, x, (height, width) = Composer(node), node.input(0), checks.values(node.input(1))
         (outer, inner), rows, bins = factors(height), min(x.shape[-2], height), width // 2 + 1
-        many = 4 * (outer * outer + height * inner) > _MOST_TWIDDLES
-        if height == 1 or not x.size or many or x.dtype != np.float32:
+        (first, second), down = factors(width), 4 * (outer * outer + height * inner)
+        if x.size and (x.dtype != np.float32 or max(down, first**2 + 2 * width * second) > _MOST_TWIDDLES):
+            return self._plainly(add, x, height, width)
+        if height == 1 or not x.size:
             return None
         used = add("RESHAPE", add("SLICE", x, [0] * x.rank, [*x.shape[:-2], rows, -1]), [-1, 1, x.shape[-1]])
         spectra = add(self.name, used, [1, width], out=add.like(node.output))
@@ -69,10 +71,22 @@ class Rfft2D(Operator):
         z = add("TRANSPOSE", add("RESHAPE", z, [-1, outer, inner, bins, 2]), [0, 1, 4, 2, 3])
         z = add("BATCH_MATMUL", _rotations(p * p.T, outer), add("RESHAPE", z, [-1, 2 * outer, inner * bins]))
         blocks = _rotations((p + outer * b)[:, :, None] * b, height).reshape(outer, 2 * inner, inner, 2)
-        second = blocks.swapaxes(2, 3).reshape(outer, 2 * inner, 2 * inner)
-        z = add("BATCH_MATMUL", second, add("RESHAPE", z, [-1, outer, 2 * inner, bins]))
+        matrices = blocks.swapaxes(2, 3).reshape(outer, 2 * inner, 2 * inner)
+        z = add("BATCH_MATMUL", matrices, add("RESHAPE", z, [-1, outer, 2 * inner, bins]))
         z = add("TRANSPOSE", add("RESHAPE", z, [-1, outer, inner, 2, bins]), [0, 2, 1, 4, 3])
         add("RESHAPE", add("BITCAST", z, out=add.like(spectra)), list(node.output.shape), out=node.output)
+        return add.nodes
+
+    def _plainly(self, add: Composer, x: Tensor, height: int, width: int) -> list[Node]:
+        """For float64, which has no matrix product, and for lengths whose matrices would be too large."""
+        y, rows, bins = add.node.output, min(x.shape[-2], height), width // 2 + 1
+        used = add("RESHAPE", add("SLICE", x, [0] * x.rank, [*x.shape[:-2], rows, -1]), [-1, x.shape[-1], 1])
+        z = used, add("BROADCAST_TO", np.zeros((), x.dtype), list(used.shape))
+        z = fourier.resized(add, fourier.transformed(add, fourier.resized(add, z, width)), bins)
+        if height > 1:
+            z = add("RESHAPE", z[0], [-1, rows, bins]), add("RESHAPE", z[1], [-1, rows, bins])
+            z = fourier.transformed(add, fourier.resized(add, z, height))
+        add("RESHAPE", add("BITCAST", add("PACK", *z, axis=3), out=add.like(y)), list(y.shape), out=y)
         return add.nodes
 
     def evaluate(self, node: Node, *inputs: np.ndarray) -> Sequence[np.ndarray]:
@@ -80,9 +94,7 @@ class Rfft2D(Operator):
         x = inputs[0][..., :height, :width].astype(np.float64)
         if x.size == 0:
             return [np.zeros(node.output.shape, node.output.dtype)]
-        # Audio front ends transform single rows, which the second pass would only copy.
-        result = np.fft.rfft(x, width) if height == 1 else np.fft.rfft2(x, (height, width))
-        return [result.astype(node.output.dtype)]
+        return [np.fft.rfft(x, width).astype(node.output.dtype)]
 
 
 class ComplexPart(Operator):

@@ -1,7 +1,7 @@
 """Half the multiplications for filters that read the same backwards, or the same but for their sign.
 
-A Fourier transform that is written as a convolution has such filters, as has any bank of linear phase. The two
-inputs that meet one weight are first added, or subtracted.
+A Fourier transform that is written as a convolution has such filters, as has any bank of linear phase.
+The two inputs that meet one weight are first added, or subtracted.
 """
 
 from __future__ import annotations

@@ -16,25 +16,13 @@ from atoll.operators import lookup
 from atoll.operators.selections import Relabel
 from atoll.operators.spectra import factors
 
-_MOST_WEIGHTS = 1 << 22
-
-
-def _refusal(node: Node) -> str | None:
-    height, length = np.ravel(node.input(1).data).tolist()  # type: ignore[arg-type]
-    outer, inner = factors(length)
-    if node.input(0).dtype != F32:
-        return "generated code transforms only float32"
-    if height != 1:
-        return "generated code transforms only single rows"
-    return "its length has no small factors" if outer * outer + 2 * length * inner > _MOST_WEIGHTS else None
-
 
 def _multiplied(low: Lowering, inputs: View, rank: int, matrices: np.ndarray) -> Sums:
     weights = Weights(matrices.astype(F32), np.zeros(matrices.shape[:2], F32))
     return Sums(low, low.target.floats, inputs, rank, weights)
 
 
-@lowers("RFFT2D", unless=_refusal)
+@lowers("RFFT2D")
 def real_transform(low: Lowering, node: Node) -> None:
     """With n = inner * a + b and k = p + outer * q, sum first over a for each (b, p), then over b.
 
