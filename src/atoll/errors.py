@@ -34,6 +34,14 @@ def lacking(error: ModuleNotFoundError) -> str:
     )
 
 
+class Unbounded(Exception):
+    """The model cannot be compiled with this room. If some symbols are to blame, they must be fixed."""
+
+    def __init__(self, reason: str, symbols: frozenset[int] | None = None) -> None:
+        super().__init__(reason)
+        self.symbols = symbols
+
+
 class Misfit(Exception):
     """A run lacked room, and is repeated unseen. `short` has each size from the data that needs more."""
 

@@ -327,3 +327,54 @@ steps.compile_steps = lambda *given: open("compiles", "a", 1).write(".\\n") and 
         np.testing.assert_array_equal(doubled, 2 * values)
         np.testing.assert_array_equal(total, values.sum(1))
     assert (service.folder / "compiles").read_text().count(".") == 3
+
+
+@pytest.mark.parametrize("kind", ["plain", "with state", "sizes from the data", "a size that stays fixed"])
+def test_a_length_with_room_opens_nothing_in_the_service(here, monkeypatch, kind):
+    made, build, b = [], nets.compile_net, atoll.Builder()
+    monkeypatch.setattr(nets, "compile_net", lambda *given: made.append(1) or build(*given))
+    x = b.input("x", (None if kind.endswith("fixed") else 1, None, 3))
+    y = b.add(x, x)
+    if kind == "with state":
+        y = b.node("RNN", b.sum(x, 1), np.eye(3), np.eye(3), np.zeros(3), b.variable((1, 3)))
+    elif kind == "sizes from the data":
+        y = b.node("WHERE", b.node("GREATER", x, 0.1))
+    elif kind.endswith("fixed"):
+        y = b.node("MATRIX_DIAG", b.sum(x, (1, 2)))
+    served, own = (atoll.compile(b.build(y), devices=devices) for devices in (here, None))
+    for length in (5, 9, *range(1, 65, 3)):
+        values = np.arange(3 * length, dtype=np.float32).reshape(1, -1, 3) % 5
+        assert_equal(served.run(values), own.run(values))
+    assert len(made) == 3
+    if kind.endswith("fixed"):
+        assert_equal(served.run(twice := values.repeat(2, 0)), own.run(twice))
+
+
+@pytest.mark.parametrize(
+    ("room", "shapes"),
+    [
+        ([[[0, 5, 0]]], None),
+        ([[[0, 1, 1]]], None),
+        ([[[0, -2, 0]]], None),
+        ([[[0, 1, 0], [0, 2, 0]]], None),
+        ("all", None),
+        ([[[0, 1, 0]]], ((1, 9, 3),)),
+        ([[[0, 1, 0]]], ((1, -1, 3),)),
+        ([[[0, 1, 0]]], (("1", 2, 3),)),
+    ],
+)
+def test_sizes_that_a_client_makes_up_are_refused(here, monkeypatch, room, shapes):
+    b, encode, request = atoll.Builder(), messages.encode, messages.run_request
+    x = b.input("x", (1, None, 3))
+
+    def altered(header):
+        if isinstance(header, dict) and "settings" in header:
+            header["settings"]["room"] = room
+        return encode(header)
+
+    monkeypatch.setattr(messages, "encode", altered)
+    monkeypatch.setattr(messages, "run_request", lambda *given: request(*given[:4], shapes))
+    with pytest.raises(atoll.InputError, match="no room" if shapes else "a room lists"):
+        atoll.compile(b.build(b.add(x, x)), devices=here, input_shapes=[(1, 8, 3)]).run(
+            np.ones((1, 8, 3), "f")
+        )

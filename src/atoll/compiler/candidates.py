@@ -9,7 +9,7 @@ from typing import TypeVar
 from atoll import logs
 from atoll.devices import registry
 from atoll.devices.protocol import Device, Options
-from atoll.errors import DeadlineError, DeviceError, Error, InputError, lacking
+from atoll.errors import DeadlineError, DeviceError, Error, InputError, Unbounded, lacking
 from atoll.system.support import obstacle
 
 Result = TypeVar("Result")
@@ -28,7 +28,7 @@ def failures_of(name: str) -> Iterator[None]:
     """Say which device an exception came from."""
     try:
         yield
-    except (DeadlineError, DeviceFailure):
+    except (DeadlineError, DeviceFailure, Unbounded):
         raise
     except Exception as error:
         raise DeviceFailure(name, error) from error

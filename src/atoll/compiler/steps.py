@@ -11,12 +11,13 @@ from atoll.compiler.partition import partition
 from atoll.compiler.plan import Plan, Step, Subject
 from atoll.compiler.ports import Port
 from atoll.devices.protocol import Control, Cost, Options
+from atoll.errors import Unbounded
 from atoll.graph import Graph, Model, Node, Tensor
 from atoll.operators import OPERATORS
 from atoll.operators.custom import UserOperator
 from atoll.passes.bounding import Bounder
 from atoll.passes.order import specialise
-from atoll.sizing import Bounds, Room, Unbounded
+from atoll.sizing import Bounds, Room
 from atoll.store.source import Source
 from atoll.system.processor import resolve_target
 

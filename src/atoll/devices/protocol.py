@@ -179,6 +179,8 @@ class Program:
     checks_arguments: bool = False
     threads: int | None = None  # The most that a run uses, if that is fewer than `Options.threads`.
     uses_cores: bool = True  # False if a step without units only waits, such as for another process.
+    # True for a whole model whose device honours `Options.room`. It is then given inputs at their live sizes.
+    pads_itself: bool = False
 
     def runner(self) -> Runner:
         """A new workspace and the call that uses it, for one thread at a time. It keeps its code alive."""

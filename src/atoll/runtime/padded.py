@@ -50,6 +50,8 @@ class PaddedInstance(Instance):
         super().replace(old)
 
     def adapted(self, runner: Runner) -> Runner:
+        if self.programs[0].pads_itself:
+            return runner
         checks = len(self.programs) == 1 and self.programs[0].checks_arguments
         return _Workspace(self.plan, self._fitter, runner, checks).run
 

@@ -13,11 +13,11 @@ from weakref import WeakSet
 from atoll import logs
 from atoll.compiler.options import shapes_of
 from atoll.devices.protocol import NEVER, Options
-from atoll.errors import DeviceError, InputError, Misfit, ModelError
+from atoll.errors import DeviceError, InputError, Misfit, ModelError, Unbounded
 from atoll.runtime.arrays import CLOSED
 from atoll.runtime.instance import Instance, Shapes
 from atoll.runtime.request import Line, Request
-from atoll.sizing import Room, Unbounded
+from atoll.sizing import Room
 from atoll.sizing.capacities import ShapeHistory, emptiness, more_room
 from atoll.system.forks import survive_fork
 from atoll.system.threads import WORKERS
@@ -82,7 +82,8 @@ def _stop_all() -> None:
 
 class Variants:
     def __init__(self, first: Instance, options: Options, most: int) -> None:
-        self._first, self._options, self._most = first, options, most
+        self._first, self._most, self._opens = first, most, first.on_host or first.programs[0].pads_itself
+        self._options = options._replace(room=Room(shared=True)) if first.plan.open else options
         # Replaced whole, so that readers need no lock.
         self._kept: tuple[tuple[Hashable, Instance], ...] = ()
         self._histories: dict[Hashable, ShapeHistory] = {}
@@ -97,7 +98,7 @@ class Variants:
         self._background: _Background | None = None
 
     def find(self, shapes: Shapes) -> Instance | None:
-        if shapes == self._first.shapes:
+        if self._first.serves(shapes):
             return self._first.latest()
         return next((each.latest() for key, each in self._kept if not key and each.serves(shapes)), None)
 
@@ -170,7 +171,7 @@ class Variants:
         return instance
 
     def _exactly(self, shapes: Shapes, room: Room | None = None) -> Options:
-        room = (room or Room(shared=True)) if self._first.on_host else None
+        room = (room or Room(shared=True)) if self._opens else None
         return self._options._replace(input_shapes=shapes_of(shapes), room=room)
 
     def _new(self, shapes: Shapes, load: Load, request: Request) -> Instance:
@@ -179,7 +180,7 @@ class Variants:
         if first.latest().used or (self._options.room and self._options.room.shared):
             history.begin(first.shapes, shapes)
         # A program may have the room for these shapes and still not serve them.
-        opens = first.on_host and not any(each.plan.open and each.holds(shapes) for _, each in self._kept)
+        opens = self._opens and not any(each.plan.open and each.holds(shapes) for _, each in self._kept)
         refused = []
         while opens and (free := history.free(shapes)):
             try:

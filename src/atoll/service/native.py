@@ -12,9 +12,10 @@ import numpy as np
 
 from atoll.devices.protocol import Rhythm
 from atoll.devices.service import messages
-from atoll.devices.service.messages import CLIENT_SETTINGS, EARLIER, Header, field
-from atoll.errors import DeviceError, Error, InputError
+from atoll.devices.service.messages import CLIENT_SETTINGS, Header, field
+from atoll.errors import DeviceError, Error, InputError, Unbounded
 from atoll.runtime.request import priority_level
+from atoll.service import nets
 from atoll.service.errands import Errand, Peer
 from atoll.service.meters import Meter
 from atoll.service.resources import Resources
@@ -70,7 +71,10 @@ class NativeHandler:
                 errand.meter = None  # It comes again.
                 return _NO_CLAIM
             errand.request.rhythm = claim
-        inputs = resident.takes.views(body or memoryview(b""))
+        takes = resident.takes
+        if (shapes := header.get("shapes")) is not None:
+            takes = resident.packing(nets.input_shapes(resident.net, shapes))
+        inputs = takes.views(body or memoryview(b""))
         if self._store.run(errand, resident, inputs, partial(_deliver, errand)):
             return None
         errand.meter = None
@@ -90,13 +94,16 @@ class NativeHandler:
         if header.get("version") != messages.VERSION:
             raise DeviceError(f"the service is atoll {__version__}; give the client the same version")
         choices = field(header, "settings", dict)
-        if unknown := choices.keys() - {*CLIENT_SETTINGS, EARLIER}:
+        if unknown := choices.keys() - CLIENT_SETTINGS:
             raise InputError(f"a client cannot set {sorted(unknown)}")
         uploads = _uploads(field(header, "open", list), body)
         digests = [upload.digest for upload in uploads]
         key = hashlib.sha256(messages.encode([digests, choices])).hexdigest()
         name = field(header, "name", str)[:_MAX_NAME] or digests[0][:12]
-        resident = self._store.load(errand, key, name, uploads, choices)
+        try:
+            resident = self._store.load(errand, key, name, uploads, choices)
+        except Unbounded as error:
+            return messages.unbounded(error)
         if resident is None:
             return _NO_NET
         errand.reply(*resident.introduction)

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from operator import index
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from atoll.compiler.options import checked, shapes_of
+from atoll.compiler.options import checked
 from atoll.compiler.plan import Plan, Step
-from atoll.devices.protocol import Artifact
+from atoll.devices.protocol import Artifact, Options
 from atoll.devices.service import ServiceDevice, messages
 from atoll.devices.service.wire import Piece
+from atoll.errors import InputError
 from atoll.passes.tracer import FOLDED_BYTES, FOLDED_COPIES
 from atoll.runtime.compile import opened
 from atoll.runtime.instance import Instance, Shapes
 from atoll.runtime.net import Net
 from atoll.runtime.request import Request
 from atoll.runtime.stream import Stream
+from atoll.sizing import Room
 from atoll.store.sections import as_bytes
 from atoll.store.source import Source
 
@@ -29,50 +34,54 @@ _WINDOWED_BYTES = 16  # For each weight that Winograd's transform may widen.
 _estimates: WeakKeyDictionary[Source, int] = WeakKeyDictionary()  # Parsing a model may take seconds.
 
 
-def compile_net(
-    request: Request, source: Source, twin: Source | None, settings: Mapping[str, object], earlier: object
-) -> Net:
-    """As `atoll.compile`, until the request is stopped. The net keeps no workspace but those of streams.
-
-    If the client's net has had `earlier` input shapes, the cache soon holds one program for all later ones.
-    """
+def compile_net(request: Request, source: Source, twin: Source | None, settings: Mapping[str, object]) -> Net:
+    """As `atoll.compile`, until the request is stopped. The net keeps no workspace but those of streams."""
     source, options = opened(source, checked(**settings), fallback=twin)
-    shapes = options.input_shapes
-    if earlier is not None and source.cache.shelf.keeps and isinstance(shapes, list) and None not in shapes:
-        net = Net(source, options._replace(input_shapes=shapes_of(earlier)), request, max_idle_workspaces=0)
-        try:
-            if _resize(net, tuple(tuple(shape or ()) for shape in shapes), request):
-                return net
-        except BaseException:
-            net.close()
-            raise
-        net.close()
-    return Net(source, options, request, max_idle_workspaces=0)
+    net = Net(source, options._replace(room=_room(options)), request, max_idle_workspaces=0)
+    net._resizable = net._opened().plan.open
+    return net
 
 
-def _resize(net: Net, shapes: Shapes, request: Request) -> bool:
-    """Give it other shapes as it would take them in a client's own process, with their sizes left open."""
-    first = net._opened()
-    if first.plan.states or not first.on_host or len(shapes) != len(first.shapes):
-        return False
-    net._resizable, first.used = True, request.created
-    net.inputs, net.outputs = net._variants().instance(shapes, net._reload, request).ports(shapes)
-    return True
+def _room(options: Options) -> Room | None:
+    """Which sizes a client wants left open. Generated code trusts them, so they are checked here."""
+    given: Any = options.room
+    if given is None:
+        return None
+    shapes: Any = options.input_shapes
+    with suppress(LookupError, TypeError, ValueError):
+        free = [(index(position), index(axis), index(number)) for position, axis, number in given[0]]
+        capacities = sorted({(number, shapes[position][axis]) for position, axis, number in free})
+        numbered = [number for number, size in capacities if size > 0] == list(range(len(capacities)))
+        if numbered and len({each[:2] for each in free if min(each) >= 0}) == len(free):
+            return Room(free, (), True)
+    raise InputError("a room lists axes of `input_shapes`, each with the number of its size")
+
+
+def input_shapes(net: Net, given: object) -> Shapes:
+    """Those of a request that names the shapes of its inputs and its state, if the net has room for them."""
+    with suppress(TypeError):
+        shapes = tuple(tuple(map(index, shape)) for shape in cast(list, given)[: len(net.inputs)])
+        if net._opened().serves(shapes):
+            return shapes
+    raise InputError(f"the model has no room for inputs of the shapes {given!r:.200}")
 
 
 def run_stream(stream: Stream, inputs: Sequence[np.ndarray], request: Request) -> list[np.ndarray]:
-    return stream._serve(stream._seat, *stream._check(inputs, None), request)
+    net = cast(Net, stream._net)
+    ports = net._opened().ports(tuple([array.shape for array in inputs]))
+    return stream._serve(stream._seat, *net._check_against(*ports, inputs, None), request)
 
 
 def is_long(net: Net) -> bool:
     """Whether a wait for the system's next tick would matter little to its runs."""
-    return _serving(net).whole.estimate > _LONG_NANOSECONDS
+    return net._opened().whole.estimate > _LONG_NANOSECONDS
 
 
 def introduction(key: str, net: Net) -> tuple[bytes, list[Piece]]:
     """The reply that tells a client of a net: the same plan, as one step on the service."""
-    own = _serving(net).plan
-    plan = Plan.of(own, net.inputs, net.outputs, own.states, own.subject)  # The service does any padding.
+    own = net._opened().plan
+    plan = Plan.of(own, net.inputs, net.outputs, own.states, own.subject)
+    plan.bounds = own.bounds if own.open else None  # The service does any padding, and finds the data room.
     step = Step(
         device=ServiceDevice.name,
         operators=tuple(name for step in plan for name in step.operators),
@@ -84,13 +93,16 @@ def introduction(key: str, net: Net) -> tuple[bytes, list[Piece]]:
         candidate=ServiceDevice.name,
         artifact=Artifact({"net": key}, {}),
     )
-    whole = Plan.of([step], plan.inputs, plan.outputs, plan.states, plan.subject).artifact()
+    told = Plan.of([step], plan.inputs, plan.outputs, plan.states, plan.subject)
+    told.bounds = plan.bounds
+    whole = told.artifact()
     sections = {name: as_bytes(data).copy() for name, data in whole.sections.items()}
     description: messages.NetDescription = {
         "net": key,
         "plan": {**whole.description, "from_cache": own.from_cache},
         "sections": [(name, data.size) for name, data in sections.items()],
         "gives": [port.dtype.str for port in plan.outputs] + [value.dtype.str for _, value in plan.states],
+        "opens": net._opened().on_host,
     }
     return messages.encode(description), messages.pack(sections.values())
 
@@ -137,10 +149,5 @@ def workspace_bytes(net: Net) -> int:
 
 def _instances(net: Net) -> list[Instance]:
     """Its own, and its fallback's once that has been needed."""
-    own = _serving(net)
+    own = net._opened()
     return [own, own.spare] if own.spare else [own]
-
-
-def _serving(net: Net) -> Instance:
-    found = net._variants().find(tuple(port.shape for port in net.inputs)) if net._resizable else None
-    return found or net._opened()

@@ -29,8 +29,7 @@ class Resident:
         self.devices = list(dict.fromkeys(step.device for step in net.plan))
         self.initial = net.stream().state
         self.introduction = nets.introduction(key, net)
-        ports: list[TensorType] = [(port.shape, port.dtype) for port in net.inputs]
-        self.takes = Packing([*ports, *((value.shape, value.dtype) for value in self.initial.values())])
+        self.takes = self.packing([port.shape for port in net.inputs])
         self.holders: Counter[Hashable] = Counter()  # How many connections of each client.
         self.idle: dict[Charge, Stream] = {}  # Each stream has one workspace.
         self.dropped, self.dynamic = False, any(port.dynamic for port in net.outputs)
@@ -38,6 +37,13 @@ class Resident:
         self.on_drop: Callable[[], object] | None = None
         self._file_bytes = sum(source.nbytes for source in sources)
         self.measure()
+
+    def packing(self, shapes: Sequence[Sequence[int]]) -> Packing:
+        """Of a request with inputs of these shapes."""
+        ports: list[TensorType] = [
+            (shape, port.dtype) for shape, port in zip(shapes, self.net.inputs, strict=True)
+        ]
+        return Packing([*ports, *((value.shape, value.dtype) for value in self.initial.values())])
 
     def measure(self) -> None:
         # A stream has two copies of the state, and a reply a third.

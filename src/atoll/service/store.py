@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from atoll.devices.service.messages import EARLIER, Header
+from atoll.devices.service.messages import Header
 from atoll.service import nets
 from atoll.service.errands import Errand
 from atoll.service.ledger import Charge
@@ -147,8 +147,7 @@ class ModelStore(Residence):
     ) -> Resident:
         settings = self._resources.settings
         twin = sources[1] if len(sources) > 1 else None
-        own = settings.limited({name: value for name, value in choices.items() if name != EARLIER})
-        net = nets.compile_net(errand.request, sources[0], twin, own, choices.get(EARLIER))
+        net = nets.compile_net(errand.request, sources[0], twin, settings.limited(choices))
         try:
             resident = Resident(key, name, net, sources, charge)
             self._ledger.check(f"running the model {name!r}", resident.own_bytes + resident.run_bytes)

@@ -56,11 +56,3 @@ def evaluated(steps: Iterable[Formula], symbols: Sequence[int]) -> list[int]:
             a if name == "=" else symbols[a] if name == "n" else _OPERATIONS[name](values[a], values[b])
         )
     return values
-
-
-class Unbounded(Exception):
-    """The model cannot be compiled with this room. If some symbols are to blame, they must be fixed."""
-
-    def __init__(self, reason: str, symbols: frozenset[int] | None = None) -> None:
-        super().__init__(reason)
-        self.symbols = symbols

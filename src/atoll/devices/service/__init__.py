@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -18,8 +17,6 @@ from atoll.devices.service.remote import RemoteNet, ServiceSession
 
 if TYPE_CHECKING:
     from atoll.graph import Graph
-
-_first_shapes: WeakKeyDictionary[ModelFile, object] = WeakKeyDictionary()
 
 
 class ServiceDevice(Device):
@@ -36,12 +33,8 @@ class ServiceDevice(Device):
         settings = {name: getattr(options, name) for name in messages.CLIENT_SETTINGS}
         settings["threads"] = None if options.automatic_threads else options.threads
         settings["loop_timeout"] = None if math.isinf(options.loop_timeout) else options.loop_timeout
-        if (earlier := _first_shapes.get(model)) not in (None, options.input_shapes):
-            settings[messages.EARLIER] = earlier
         net = RemoteNet(ServiceSession(self._endpoint, [model, twin] if twin else [model]), settings, control)
         self._opened[net.description["net"]] = net
-        if options.input_shapes is not None:
-            _first_shapes.setdefault(model, options.input_shapes)
         return Artifact(net.description["plan"], net.sections)
 
     def load(self, artifact: Artifact, options: Options, graph: Callable[[], Graph]) -> Program:
@@ -52,7 +45,7 @@ class RemoteProgram(Program):
     uses_cores = bounded = False
 
     def __init__(self, net: RemoteNet) -> None:
-        self.net = net
+        self.net, self.pads_itself = net, net.description["opens"]
 
     def runner(self) -> Runner:
         return self._run

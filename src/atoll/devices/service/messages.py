@@ -3,9 +3,11 @@
 open:  {"open": [[digest, size], ...], "name": text, "settings": {...}}, for a model and perhaps its twin,
        then those files if they were asked for. The reply is a `NetDescription`, then the initial state.
        The service holds the net for as long as this connection lasts.
+       If it cannot leave the sizes of the setting "room" open, the reply is {"unbounded": symbols or null}.
 claim: {"claim": [frame, longest, tolerance]}, in nanoseconds. The reply is {"claim": key}, and the claim
        lasts as long as this connection.
-run:   {"net": key, "claim": key or null}, then the inputs and the state.
+run:   {"net": key, "claim": key or null, "shapes": the inputs' if sizes are open}, then the inputs and the
+       state.
        The reply is {"shapes": [...]}, then the outputs and the new state.
 status: {"status": true}. The reply is a `ServiceReport`.
 
@@ -27,14 +29,13 @@ import numpy as np
 from atoll import errors
 from atoll.devices.service.wire import Piece
 
-VERSION = 4
+VERSION = 5
 MAX_HEADER_BYTES = 1 << 20  # Of a request.
 ALIGNMENT = 16  # Of each tensor within a frame.
 # The options that a client may choose. None of them names a file, a library or a device.
 CLIENT_SETTINGS = frozenset(
-    "input_shapes outputs signature preference threads target loop_timeout fuse reuse_buffers".split()  # noqa: SIM905
+    "input_shapes outputs signature preference threads target loop_timeout fuse reuse_buffers room".split()  # noqa: SIM905
 )
-EARLIER = "earlier_shapes"  # A further setting, once a net's shapes vary: the first that it was given.
 STATUS = b'{"status": true}'
 AGAIN = b'{"again": true}'
 
@@ -48,6 +49,7 @@ class NetDescription(TypedDict):
     plan: Header  # With `sections`, the artifact of a plan whose one step is the service's.
     sections: list[tuple[str, int]]  # The name and size of each, as they follow in the next frame.
     gives: list[str]  # The type of each output and state.
+    opens: bool  # Whether the service can leave this model's sizes open.
 
 
 def encode(header: object) -> bytes:
@@ -79,8 +81,10 @@ def field(header: Header, name: str, kind: type[Value]) -> Value:
 
 
 @lru_cache(64)
-def run_request(net: str, claim: str | None, priority: int, timeout: float | None) -> bytes:
-    return encode({"net": net, "claim": claim, "priority": priority, "timeout": timeout})
+def run_request(
+    net: str, claim: str | None, priority: int, timeout: float | None, shapes: object = None
+) -> bytes:
+    return encode({"net": net, "claim": claim, "priority": priority, "timeout": timeout, "shapes": shapes})
 
 
 @lru_cache(64)
@@ -92,9 +96,16 @@ def refusal(error: errors.Error) -> bytes:
     return encode({"error": type(error).__name__, "message": str(error)})
 
 
+def unbounded(error: errors.Unbounded) -> bytes:
+    return encode({"unbounded": None if error.symbols is None else [*error.symbols], "message": str(error)})
+
+
 def reply_header(text: bytes) -> Header:
     """A reply's header, or else the error that it carries, raised."""
     header = parse(text)
+    if "unbounded" in header:
+        symbols = None if header["unbounded"] is None else frozenset(field(header, "unbounded", list))
+        raise errors.Unbounded(field(header, "message", str), symbols)
     if "error" in header:
         kinds = {kind.__name__: kind for kind in errors.Error.__subclasses__()}
         raise kinds.get(field(header, "error", str), errors.DeviceError)(header["message"])

@@ -16,7 +16,7 @@ from atoll.devices.service import messages
 from atoll.devices.service.connection import LOOK_SECONDS, acquire, exchange
 from atoll.devices.service.messages import Header, NetDescription, field
 from atoll.devices.service.wire import Wire
-from atoll.errors import DeviceError, InputError
+from atoll.errors import DeviceError, InputError, Unbounded
 
 FIRST_PATIENCE = 2.0  # Seconds to wait for a service that has never answered,
 RESTART_PATIENCE = 10.0  # and for one that has.
@@ -72,7 +72,7 @@ class ServiceSession:
 
 
 class RemoteNet:
-    """A model compiled in the service, for one set of input shapes. Any number of threads may run it."""
+    """A model compiled in the service, for some input shapes. Any number of threads may run it."""
 
     def __init__(self, session: ServiceSession, settings: Header, control: Control) -> None:
         self._session, self._settings = session, settings
@@ -88,17 +88,18 @@ class RemoteNet:
     def run(self, inputs: Sequence[np.ndarray], request: Control) -> list[np.ndarray]:
         """From the inputs and the state, the outputs and the new state, as views of one block of memory."""
         session, body, lost = self._session, messages.pack(inputs), None
+        shapes = tuple([each.shape for each in inputs]) if self.description["plan"]["bounds"] else None
         while True:
             last = self._reopening
             if last is not None and not last.ended:
                 last.wait(request)
             claim = session.claim(request, lost)
             timeout = None if request.deadline == NEVER else max(0, request.deadline - monotonic_ns()) / 1e9
-            header = messages.run_request(self.description["net"], claim, request.level, timeout)
+            header = messages.run_request(self.description["net"], claim, request.level, timeout, shapes)
             reply, data = exchange(session.endpoint, header, body, request, RESTART_PATIENCE)
             if not (missing := reply.get("missing")):
-                shapes, packing = self._last
-                if shapes != reply["shapes"]:
+                known, packing = self._last
+                if known != reply["shapes"]:
                     packing = messages.Packing(zip(field(reply, "shapes", list), self._dtypes, strict=True))
                     self._last = reply["shapes"], packing
                 return packing.views(data)
@@ -148,8 +149,8 @@ class _Reopening:
     def _perform(self, work: Callable[[Control], Wire]) -> None:
         try:
             self._wire = work(self._control)
-        except Exception as error:
-            self._failure = type(error), str(error)
+        except Exception as error:  # The service may have come back with devices that leave no sizes open.
+            self._failure = DeviceError if isinstance(error, Unbounded) else type(error), str(error)
         self.ended = True
         self._running.release()
 

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from atoll.errors import ModelError
+from atoll.errors import ModelError, Unbounded
 from atoll.graph import Graph, Tensor
 from atoll.graph.sizes import Size
 from atoll.graph.verify import verify
@@ -39,7 +39,7 @@ from atoll.passes.bounding.rules import call
 from atoll.passes.bounding.scope import Scope, Symbols, Untaught
 from atoll.passes.simplifier import Budget
 from atoll.passes.tracer import FOLDED_BYTES, allowance, named_outputs
-from atoll.sizing import Bounds, Formula, Room, Unbounded
+from atoll.sizing import Bounds, Formula, Room
 
 
 class Bounder:
