@@ -101,24 +101,6 @@ class Contraction:
         """The best way to cover so many rows."""
         return best_rows(target, self.product, count, self.vectors(target.lanes), self.depth, self.nibbles)
 
-    def folded(self, target: type[Vectors], count: int) -> Contraction:
-        """The quickest for so many rows, of itself and those that take several floats of the depth a step.
-
-        That fills the vectors of a block with few channels, and gives each load of inputs more to do.
-        """
-        if self.product.sums != F32 or self.product.by_lane or self.width > _WIDEST_FOLDED * target.lanes:
-            return self
-        choices = [self]
-        for fold in (1 << bits for bits in range(1, min(target.lanes, self.steps).bit_length())):
-            product, steps = self.product._replace(group=fold, fold=fold), ceiling(self.steps, fold)
-            choices.append(replace(self, product=product, steps=steps, missing=-self.steps % fold))
-        # An image's few colours lie close enough to load quickly, and then an odd step is only a loss.
-        close = self.steps < _SHORT_RUN and self.width % target.lanes == 0
-        return min(
-            (each for each in choices if not (close and each.missing)),
-            key=lambda each: each.rows(target, count).cycles,
-        )
-
     def accumulate(
         self,
         v: Vectors,
@@ -362,3 +344,21 @@ def best_rows(
             exact = count // size * tile + _tile_cycles(target, product, rest, vectors, depth, nibbles)
             choices.append(Rows(exact * (1 + _OVERLAP_WASTE), size, False))
     return min(choices, key=lambda rows: rows.cycles)
+
+
+@functools.lru_cache(maxsize=4096)
+def best_fold(target: type[Vectors], plain: Contraction, count: int) -> Contraction:
+    """The quickest for so many rows, of a contraction and those that take several floats a step.
+
+    That fills the vectors of a block with few channels, and gives each load of inputs more to do.
+    """
+    product, depth, choices = plain.product, plain.steps, [plain]
+    if product.sums != F32 or product.by_lane or plain.width > _WIDEST_FOLDED * target.lanes:
+        return plain
+    # An image's few colours lie close enough to load quickly, and then an odd step is only a loss.
+    close = depth < _SHORT_RUN and plain.width % target.lanes == 0
+    for fold in (1 << bits for bits in range(1, min(target.lanes, depth).bit_length())):
+        if not (close and depth % fold):
+            folded = product._replace(group=fold, fold=fold)
+            choices.append(replace(plain, product=folded, steps=ceiling(depth, fold), missing=-depth % fold))
+    return min(choices, key=lambda each: each.rows(target, count).cycles)

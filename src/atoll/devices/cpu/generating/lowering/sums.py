@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from atoll.devices.cpu.generating.kernels.dot import Dot
-from atoll.devices.cpu.generating.kernels.tile import NIBBLE_ZERO, Contraction
+from atoll.devices.cpu.generating.kernels.tile import NIBBLE_ZERO, Contraction, best_fold
 from atoll.devices.cpu.generating.lowering import overflow
 from atoll.devices.cpu.generating.lowering.packing import fits, in_tile_order, paired, whole_vectors
 from atoll.devices.cpu.generating.targets import Multiplier
@@ -97,7 +97,7 @@ class Sums(Producer):
     def contraction(self, width: int) -> Contraction:
         plain = self._unfolded(width)
         rows = _USUAL_ROWS if self.low.any_shape else self._rows()
-        return plain if self.live_depth else plain.folded(self.low.target, min(rows, _USUAL_ROWS))
+        return plain if self.live_depth else best_fold(self.low.target, plain, min(rows, _USUAL_ROWS))
 
     def _rows(self) -> int:
         """How many share their weights."""

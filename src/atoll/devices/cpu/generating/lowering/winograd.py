@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from atoll.devices.cpu.generating.kernels.outliers import Mending, Surveying, verdict_words
-from atoll.devices.cpu.generating.kernels.tile import Contraction
+from atoll.devices.cpu.generating.kernels.tile import Contraction, best_fold
 from atoll.devices.cpu.generating.kernels.transform import Evaluating, Side, Transform, operations
 from atoll.devices.cpu.generating.lowering.schemes import MOST_OUTPUTS, scheme, side_of
 from atoll.devices.cpu.generating.lowering.sums import Blocks, Sums, best_blocks
@@ -57,7 +57,7 @@ def _cycles(
 
     def cycles(blocks: Blocks) -> float:
         contraction = Contraction(product, (), ceiling(depth, product.group), blocks.width)
-        return blocks.number * contraction.folded(target, rows).rows(target, rows).cycles
+        return blocks.number * best_fold(target, contraction, rows).rows(target, rows).cycles
 
     computing = count * best_blocks(channels, target.lanes, cycles).cycles
     reading = count * depth * channels * product.weights.itemsize / _WEIGHT_BYTES_A_CYCLE
