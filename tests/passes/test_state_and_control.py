@@ -7,6 +7,7 @@ from atoll.graph import Signature
 from atoll.passes import tracer
 from atoll.passes.order import specialise
 from tests import corpus
+from tests.passes.support import checked_passes
 from tests.running import assert_same, in_litert, on_defaults, on_reference, operators_of
 
 X = np.float32([1, 2])
@@ -298,3 +299,25 @@ def test_a_loop_with_too_few_outputs_is_refused():
     graph.signatures = {}
     with pytest.raises(atoll.ModelError, match="the outputs must be"):
         specialise(graph)
+
+
+@pytest.mark.parametrize("count", [3, 70])
+@pytest.mark.parametrize("form", [{}, {"dtype": "int8", "scale": 0.1, "zero_point": 3}])
+def test_a_product_of_each_turns_row_is_taken_before_the_loop(count, form):
+    random, b = np.random.default_rng(0), atoll.Builder()
+    weights, results = random.normal(size=(4, 6)) / 4, {key: form[key] for key in form if key != "dtype"}
+
+    def part(make):
+        c = atoll.Builder("inner")
+        i, x, total = c.input("i", (), "int32"), c.input("x", (count, 2, 6), **form), c.input("total", (2, 4))
+        return c.build(make(c, i, x, total))
+
+    def step(c, i, x, total):
+        y = c.fully_connected(c.node("GATHER", x, i), weights, np.ones(4), activation="RELU", **results)
+        return [c.add(i, 1), x, c.add(c.multiply(total, 0.5), c.dequantize(y) if form else y)]
+
+    graphs = {"cond_subgraph": part(lambda c, i, *_: c.node("LESS", i, count)), "body_subgraph": part(step)}
+    start = b.constant(0), b.input("x", (count, 2, 6), **form), b.input("total", (2, 4))
+    result = checked_passes(b.build(b.several("WHILE", *start, **graphs)[2]))
+    products = [n for graph in result.graphs() for n in graph.nodes if n.operator == "FULLY_CONNECTED"]
+    assert [node.output.shape for node in products] == [(count, 2, 4)]

@@ -98,6 +98,8 @@ class While(_Flow):
     name = "WHILE"
     cond_subgraph: Graph | None = None
     body_subgraph: Graph | None = None
+    # Which values start empty and gain a row in each turn. The body can also fill them in at full length.
+    hints = ("lists",)
 
     def result_types(self, node: Node) -> Sequence[ResultType]:
         return _outputs_of(node, "body")

@@ -19,6 +19,7 @@ from atoll.passes.absorbing import absorb_into_products
 from atoll.passes.bounding import Bounder
 from atoll.passes.choices import Choices, InputShapes, Outputs
 from atoll.passes.gelu import gather_gelus
+from atoll.passes.hoisting import hoist_row_products
 from atoll.passes.layout import cancel_transposes
 from atoll.passes.pairs import fold_pairs
 from atoll.passes.tracer import trace
@@ -31,6 +32,7 @@ def passes(model: Model, choices: Choices, watch: Watch, bounder: Bounder) -> li
     return [
         # These work on the model as it was stored, where shapes mean little.
         ("number the nodes", _everywhere(tidying.number_nodes)),
+        ("hoist products of rows", _everywhere(hoist_row_products)),
         ("dequantize blocks for other readers", _everywhere(weights.dequantize_for_other_readers)),
         ("read stored weights", _everywhere(weights.read_stored_weights)),
         ("gather before dequantizing", _everywhere(tidying.gather_before_dequantizing)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 
@@ -23,6 +24,7 @@ FOLDED_BYTES = 256 << 20  # What folding may make in all, beside a few widened c
 FOLDED_COPIES = 12
 UNROLLED_ITERATIONS = 2048  # Of one loop, if that is the only way to settle its shapes.
 ROLLED_ITERATIONS = 64  # Any other loop of more stays a loop, so that compiling does not grow with its turns.
+COUNTED_ITERATIONS = 8192  # Up to here its turns are counted, to give its lists their length.
 UNROLLED_STEPS = 65_536  # Nodes that unrolling may handle in one model, those that fold included.
 
 # What a branch or loop takes from outside: an input by its position, or a variable by its name.
@@ -216,11 +218,39 @@ class Tracer:
                     break
                 if not holds[0].data.item():
                     return values
-                if turn == ROLLED_ITERATIONS and (rolled := self._rolled(node, values, before)):
+                whole = self._with_room(node, values) if turn == 1 else None
+                whole = whole or (node if turn == ROLLED_ITERATIONS else None)
+                if whole and (rolled := self._rolled(whole, values, before)):
                     return rolled
                 values = self.call(subgraph(node, "body"), values, node.origins)
         self.assigned = before  # The nodes made so far are left for dead.
         return self._loop(node)
+
+    def _with_room(self, node: Node, values: list[Tensor]) -> Node | None:
+        """After one turn: the loop with its lists at their full length, if it has many turns, all known."""
+        places = cast(Sequence[int], node.attributes.get("lists", ()))
+        lists = {at: x for at, x in enumerate(values) if at in places}
+        if not lists or any(x.dynamic or not x.size for x in lists.values()):
+            return None
+        if (turns := self._turns(node, values)) <= ROLLED_ITERATIONS:
+            return None
+        inputs = list(node.inputs)
+        for at, x in lists.items():
+            zeros = np.broadcast_to(x.dtype.type(0), (turns, *x.shape[1:]))
+            inputs[at] = Tensor(x.name, zeros.shape, zeros.dtype, data=zeros)
+        return replace(node, inputs=inputs)
+
+    def _turns(self, node: Node, values: list[Tensor]) -> int:
+        """How many a loop takes that has these values after its first, or 0 if that is not known."""
+        condition, budget = subgraph(node, "cond"), self.tracing.budget
+        counting, start = _counting_part(condition, subgraph(node, "body")), budget.steps
+        for turns in range(1, COUNTED_ITERATIONS):
+            holds = self.call(condition, values, node.origins)[0].data
+            budget.steps = start + turns  # It leaves no nodes, so other loops may still be unrolled.
+            if holds is None or not holds.item():
+                return 0 if holds is None else turns
+            values = self.call(counting, values, node.origins)
+        return 0
 
     def _rolled(self, node: Node, values: list[Tensor], before: dict[Key, Tensor]) -> list[Tensor] | None:
         """The results of the loop kept whole, unless only unrolling settles some shape or value."""
@@ -374,6 +404,22 @@ def named_outputs(simplifier: Simplifier, results: list[Tensor], declared: list[
             result = simplifier.relabelled(result, label)
         named[label] = result
     return [named[label] for label in declared]
+
+
+def _counting_part(condition: Graph, body: Graph) -> Graph:
+    """The body with only what the condition depends on. Other values stay as they are."""
+
+    def read(graph: Graph, outputs: list[Tensor]) -> set[int]:
+        tensors = {*outputs, *(tensor for node in live(graph.nodes, outputs) for tensor in node.operands)}
+        return {place for place, tensor in enumerate(graph.inputs) if tensor in tensors}
+
+    places = read(condition, condition.outputs)
+    while more := read(body, [body.outputs[place] for place in places]) - places:
+        places |= more
+    outputs = [
+        pair[place in places] for place, pair in enumerate(zip(body.inputs, body.outputs, strict=True))
+    ]
+    return Graph(body.inputs, outputs, live(body.nodes, outputs))
 
 
 def _is_known(tensor: Tensor) -> bool:

@@ -97,7 +97,13 @@ def _repeat(
     """A loop that carries a counter, a condition and the states. It gives the states and the stacked rows."""
     limit = None if trips is None else body.capture(trips)
     lists = [row.fresh() for row in rows]
-    longer = [body.add("onnx.Append", pair) for pair in zip(lists, rows, strict=True)]
+    longer = [body.add("onnx.Append", [*pair, carried[0]]) for pair in zip(lists, rows, strict=True)]
+    # What a turn only hands on must be seen to be the same, or constant weights would seem to vary.
+    copies = {node.output: node.input(0) for node in body.nodes if node.operator == "onnx.Identity"}
+    after = [
+        old if copies.get(new.tensor) is old.tensor else new
+        for old, new in zip(carried[1:], after, strict=True)
+    ]
     passed = list(body.captured.values())
     taken = [*carried, *lists, *passed]
     given = [body.add("onnx.Add", [carried[0], literal(1)]), *after, *longer, *passed]
@@ -110,6 +116,7 @@ def _repeat(
     graphs: dict[str, object] = {
         "cond_subgraph": _graph("cond", test, tested, [holds]),
         "body_subgraph": _graph("body", body, taken, given),
+        "lists": tuple(range(len(carried), len(carried) + len(lists))),
     }
     arguments = [*first, *(literal([], row.code) for row in rows), *body.captured]
     return _add(scope, "WHILE", arguments, taken, graphs)[2 : len(carried) + len(rows)]

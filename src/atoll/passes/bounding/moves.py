@@ -52,6 +52,9 @@ def squeeze(scope: Scope, node: Node, x: Padded) -> Padded:
     for axis in () if chosen else x.live:
         scope.at_least(x.shape[axis], 2)
     chosen = chosen or {axis for axis in range(x.rank) if x.axes[axis] == _ONE}
+    for axis in [axis for axis in chosen if x.shape[axis].full == 1]:  # Such as the first of any rows.
+        scope.at_least(x.shape[axis], 1)
+        x = x._replace(axes=x.resized(axis, Size(1)))
     require(set(fixed(*(x.shape[axis] for axis in chosen))) <= {1}, "only axes of one can be squeezed")
     axes = [factors for axis, factors in enumerate(x.axes) if axis not in chosen]
     return _relabelled(scope, layout.relabelled(scope, x, axes), node.output)

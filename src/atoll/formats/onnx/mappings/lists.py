@@ -29,7 +29,15 @@ def construct(first: Traced, *others: Traced) -> Traced:
     return stack([first, *others], 0)
 
 
-@maps("SequenceInsert", "Append")
+@maps("Append")
+def append(rows: Traced, row: Traced, turn: Traced) -> Traced:
+    """A loop that is kept, and whose turns are counted, has room for all of its rows from the start."""
+    if turn.data is not None or not isinstance(rows.shape[0], int) or rows.empty:
+        return insert(rows, row)
+    return rows.apply("SCATTER_INTO", turn.reshape([1, 1]), row.unsqueeze(0))
+
+
+@maps("SequenceInsert")
 def insert(rows: Traced, row: Traced, position: Traced | None = None) -> Traced:
     """A list starts as an empty vector, since nobody knows the shape of its rows yet."""
     if rows.rank == 1 and rows.empty:
