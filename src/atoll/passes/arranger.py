@@ -50,6 +50,8 @@ class Arranger:
             self.add(node)
         else:
             self._add_changed(frame, order, result)
+        for tensor in node.outputs:  # What stands for it may have been made before its mask was known of.
+            self._stored(tensor)[0].masked |= tensor.masked
         self._origins.update(dict.fromkeys(node.outputs, node.origins))
 
     def finish(self, outputs: list[Tensor]) -> list[Node]:

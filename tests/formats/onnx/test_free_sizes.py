@@ -1,10 +1,14 @@
 """One program for an ONNX model whose sizes vary."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
-from tests.formats.onnx.support import assert_as_peer, floats, parsed, single, whole
-from tests.passes.varying import open_instances
+from atoll.devices.cpu.generating import generator
+from tests.cpu.harness import NATIVE, Trial, assert_identical
+from tests.formats.onnx.support import assert_as_peer, floats, parsed, peer, single, whole
+from tests.passes.varying import open_instances, run_unkindly
 
 
 def test_attention_over_a_convolution_serves_every_batch_and_length():
@@ -69,3 +73,34 @@ def test_a_branch_may_give_nothing_where_the_other_gives_much():
     )
     feeds = [{"again": np.array(again), "x": floats(1, 5, 8)} for again in (False, True, False)]
     assert_as_peer(model, *feeds, cache=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [1, 2])
+def test_every_layer_of_a_deep_image_network_stops_at_the_live_height_and_width(threads):
+    """However many layers follow, with Winograd's tiles, depthwise filters and padding of their own."""
+    lines, constants = [], {"dense": floats(64, 64, 3, 3) / 24, "each": floats(64, 1, 5, 5) / 5}
+    for n in range(4):
+        lines += [
+            f"a{n} = Conv <pads = [1, 1, 1, 1]> (x{n}, dense)  b{n} = Tanh (a{n})",
+            f"c{n} = Conv <pads = [2, 2, 2, 2], group = 64> (b{n}, each)  x{n + 1} = Add (c{n}, x{n})",
+        ]
+    lines += ["y = Conv <pads = [2, 2, 2, 2], strides = [2, 2], group = 64> (x4, each)"]
+    model = parsed(
+        f"g (float[1, 64, h, w] x0) => (float[1, 64, ?, ?] y) {{ {' '.join(lines)} }}", **constants
+    )
+    trial, session, found = Trial(model.SerializeToString(), NATIVE[0], threads=threads), peer(model), []
+
+    def spy(launches, real=generator.with_stops):
+        found[:] = real(launches)
+        return found
+
+    with mock.patch.object(generator, "with_stops", spy):
+        for size in [(20, 9), (48, 40), (33, 64), (64, 1), (17, 18), (5, 4), (1, 1)]:
+            x = floats(1, 64, *size)
+            assert_identical(run_unkindly(trial, [x]), session.run(None, {"x0": x}), 1e-4)
+    assert len(open_instances(trial.net)) <= 2
+    layers = [each for each in found if "CONV_2D" in each.label and each.views[-1].size > 4096]
+    assert {"Mending", "Dot"} <= {type(each.kernel).__name__ for each in layers}
+    assert [each.label for each in layers if len(each.stops) < 2] == []
+    assert max(stop.base for each in layers for stop in each.stops) < 8

@@ -15,6 +15,11 @@ from atoll.devices.fusion.views import View
 class Producer:
     """The results of a kernel that is yet to be emitted, as they stand in its registers."""
 
+    @property
+    def slight(self) -> bool:
+        """Whether a few more results at the edges cost less than another pass over them all."""
+        return False
+
     def emit(self, expression: Term, out: View) -> None:
         """Emit the kernel, with an expression that has this producer as a leaf as its last step."""
         raise NotImplementedError

@@ -68,11 +68,16 @@ class Kernel:
     stops_early: ClassVar[bool] = False
     # Whether each element that it changes depends on no other of the output, though it never stops early.
     amends: ClassVar[bool] = False
+    rereads: ClassVar[int | None] = None  # An operand of which it needs no more than an earlier launch did.
 
     @property
     def stopping_axes(self) -> int:
         """Along how many of the output's first axes it can stop."""
         return self.free
+
+    def stop_in(self, place: int, stop: Stop) -> Stop | None:
+        """For a stop along one of the output's axes past the free ones, how far it then reads an operand."""
+        return None
 
     def with_another_axis(self) -> Kernel | None:
         """The same kernel for operands in which a free axis has been divided in two, if it can be had."""

@@ -17,6 +17,8 @@ class Need(NamedTuple):
     base: Fraction
     period: int
     least: int = 0  # With a slope of 0: nothing matters while the size is below this.
+    # If it grows by whole steps: their bytes, and the base of the `Stop` that counts them.
+    grain: tuple[int, Fraction] | None = None
 
 
 class Stop(NamedTuple):
@@ -26,6 +28,10 @@ class Stop(NamedTuple):
     size: View
     slope: Fraction
     base: Fraction
+
+    def spread(self, axis: int, stride: int, span: int) -> Stop:
+        """Along another axis, where each index reads a window that reaches so far."""
+        return Stop(axis, self.size, self.slope * stride, (self.base - 1) * stride + span)
 
     def words(self) -> tuple[int, int, int]:
         """The slope and the base as whole numbers, and what to divide by."""
@@ -50,7 +56,8 @@ def need_of(view: View, stop: Stop) -> Need | None:
         inner = sum((size - 1) * stride for stride, size in others[:count]) + max(view.reach, 1) * itemsize
         first = start % period if period else start
         if not period or first + (view.shape[stop.axis] - 1) * step + inner <= period:
-            return Need(stop.size, stop.slope * step, (stop.base - 1) * step + first + inner, period)
+            base = (stop.base - 1) * step + first + inner
+            return Need(stop.size, stop.slope * step, base, period, grain=(step, stop.base % 1))
     return None
 
 

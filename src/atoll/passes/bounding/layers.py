@@ -98,7 +98,12 @@ def slid(
     ]
     counts = [count for count, _ in found]
     if not any(before.symbols for _, before in found):
-        return x if fill is None else scope.masked(x, spatial, fill), counts, {}
+        # With no padding, live windows hold only live values. But a dense filter may take whole tiles at
+        # once, and a dynamic-range one quantizes the whole image.
+        tiled = node.operator == "CONV_2D" and max(window.strides()) == 1
+        ranged = isinstance(window, Product) and node.input(1).quantized != x.tensor.quantized
+        inside = not (same or explicit or tiled or ranged)
+        return x if fill is None or inside else scope.masked(x, spatial, fill), counts, {}
     # With a stride, the padding before the first element depends on the size.
     frames = {
         axis: (before, larger((count - 1) * stride + span, before + x.shape[axis]))

@@ -26,7 +26,7 @@ _FINEST = 1 << 24  # A denominator, which must leave room in a word for a size's
 def with_stops(launches: Sequence[Launch]) -> list[Launch]:
     if not any(launch.needs or launch.stops for launch in launches):
         return list(launches)
-    unseen = Counter(view.buffer for launch in launches for view in _reads(launch))
+    unseen = Counter(view.buffer for launch in launches for _, view in _reads(launch))
     wanted: dict[Storage, list[Need]] = {}  # Each of these holds for all the readers seen so far.
     counts = {need.size.buffer for launch in launches for need in launch.needs}
     counts.update(stop.size.buffer for launch in launches for stop in launch.stops)
@@ -44,14 +44,19 @@ def with_stops(launches: Sequence[Launch]) -> list[Launch]:
             private = out.buffer.base is None and not unseen[out.buffer]
             own = [*launch.needs, *(wanted.get(out.buffer, ()) if private else ())]
             launch = _stopped(launch, own)
-        # The inputs share the free axes and the inner ones, but no others of the output.
-        shared = [
-            stop for stop in launch.stops if not launch.kernel.free <= stop.axis < len(launch.views[-1].shape)
-        ]
-        for view in _reads(launch):
+        for place, view in _reads(launch):
             unseen[view.buffer] -= 1
+            # The inputs share the free axes and the inner ones, but no others of the output.
+            stops = (
+                launch.kernel.stop_in(place, stop)
+                if launch.kernel.free <= stop.axis < len(out.shape)
+                else stop
+                for stop in launch.stops
+            )
             needs = [
-                *filter(None, (need_of(view, stop) for stop in shared if stop.axis < len(view.shape))),
+                *filter(
+                    None, (need_of(view, stop) for stop in stops if stop and stop.axis < len(view.shape))
+                ),
                 *_if_reached(launch, own, view),
             ]
             wanted[view.buffer] = (
@@ -61,11 +66,12 @@ def with_stops(launches: Sequence[Launch]) -> list[Launch]:
     return results[::-1]
 
 
-def _reads(launch: Launch) -> Sequence[View]:
-    """A kernel that has not opted in may read its output too."""
+def _reads(launch: Launch) -> list[tuple[int, View]]:
+    """Views and their places. A kernel that has not opted in may read its output too."""
+    views = [(place, view) for place, view in enumerate(launch.views) if place != launch.kernel.rereads]
     if not launch.kernel.stops_early:
-        return launch.views[:-1] if launch.kernel.amends else launch.views
-    return [view for view in launch.views if view.buffer is not launch.views[-1].buffer]
+        return views[:-1] if launch.kernel.amends else views
+    return [(place, view) for place, view in views if view.buffer is not launch.views[-1].buffer]
 
 
 def _overlap(one: View, other: View) -> bool:
@@ -81,7 +87,8 @@ def _common(some: Sequence[Need], others: Sequence[Need]) -> Iterator[Need]:
             low, high = sorted((need, other), key=lambda each: each.slope)
             if (low.size, low.period) == (high.size, high.period) and low.slope in (0, high.slope):
                 base = low.base - (high.slope - low.slope) * low.least
-                yield high._replace(base=max(high.base, base), least=min(low.least, high.least))
+                grain = high.grain if low.grain == high.grain and low.slope else None
+                yield high._replace(base=max(high.base, base), least=min(low.least, high.least), grain=grain)
                 break
 
 
@@ -131,8 +138,12 @@ def _stop(out: View, axes: int, need: Need) -> Stop | None:
     if axis is None or min(steps.values()) < 0 or 0 < period < end:
         return None
     slope, base = need.slope / within[axis], (need.base - start) / within[axis]
-    # The ceiling of `slope * size + base`, as a floor.
-    base = Fraction(math.ceil(base * slope.denominator) + slope.denominator - 1, slope.denominator)
+    if (
+        need.grain and need.grain[0] == within[axis]
+    ):  # It is whole steps already, so nothing is rounded twice.
+        base = need.grain[1] + math.ceil(base - need.grain[1])
+    else:  # The ceiling of `slope * size + base`, as a floor.
+        base = Fraction(math.ceil(base * slope.denominator) + slope.denominator - 1, slope.denominator)
     if slope + base >= out.shape[axis] or slope.denominator > _FINEST:
         return None
     return Stop(axis, need.size, slope, base)

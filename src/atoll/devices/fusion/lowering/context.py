@@ -140,7 +140,7 @@ class Lowering:
         elif (
             tensor in self.placement.inlined
             and weight(term) < _HEAVIEST
-            and not (tensor.masked and producer(term))
+            and not (tensor.masked and (source := producer(term)) and not source.slight)
         ):
             self.values[tensor], self._nodes[tensor] = term, dict(self._current)
         else:

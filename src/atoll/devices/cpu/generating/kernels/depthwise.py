@@ -27,6 +27,7 @@ from atoll.devices.fusion import levels
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling
 from atoll.devices.fusion.language import F32, I32, I64, U64, Index, Pointer, Value
+from atoll.devices.fusion.needs import Stop
 from atoll.devices.fusion.recipes import instructions
 from atoll.devices.fusion.views import View
 from atoll.operators.geometry import Axis
@@ -61,6 +62,16 @@ class Depthwise(Kernel):
         return _COLUMN + 1
 
     @property
+    def _fed(self) -> int:
+        """How many of the first operands feed the ring."""
+        return (self.contraction.operands if self.contraction else 0) + self.feed.operands
+
+    def stop_in(self, place: int, stop: Stop) -> Stop | None:
+        if place < self._fed:
+            return stop.spread(_COLUMN + 1, self.columns.stride, self.columns.span - self.columns.before)
+        return stop if place > self._fed + 1 else None
+
+    @property
     def groups(self) -> int:
         return ceiling(self.rows.taps, self.product.group)
 
@@ -92,7 +103,7 @@ class Depthwise(Kernel):
 
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
         (images, blocks, live), outputs = map(operands[-1].end, range(3)), operands[-1].shape[2]
-        split = (self.contraction.operands if self.contraction else 0) + self.feed.operands
+        split = self._fed
         slots, columns, channels = self.ring_shape(v.lanes)
         ring, rows, before = operands[split + 1].pointer, self.rows, self.columns.before
         for start, stop in ((0, before), (before + self.columns.size, columns)):

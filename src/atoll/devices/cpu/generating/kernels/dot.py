@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE
-from atoll.devices.cpu.generating.kernels.tile import Contraction, Pass, Rows
+from atoll.devices.cpu.generating.kernels.tile import USUAL_ROWS, Contraction, Pass, Rows
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
@@ -19,6 +18,7 @@ from atoll.devices.fusion.views import View, dense_strides
 
 _LONG = 20_000  # Multiply-adds.
 _MOST_PASSES = 40  # With more tiles than this to a block of weights, waiting for it once does not matter.
+_WAY, _CROWDING = 1024, 0.1  # Floats, and the time that is lost.
 _SURE_PASSES = 2
 _BUSY_SUMS = 8  # A tile with fewer waits for its own sums, and so is no quicker.
 
@@ -26,18 +26,25 @@ _BUSY_SUMS = 8  # A tile with fewer waits for its own sums, and so is no quicker
 def _tiles(
     v: Vectors, count: int, rows: Rows, end: Index | None, vectors: int
 ) -> Iterator[tuple[Index, int]]:
-    """Where the run says how many rows there are, a lower tile takes the last few."""
-    lower, lowest = rows.size * 2 // 3, ceiling(rows.size, 3)
+    """Where the run says how many rows there are, lower tiles take the last few."""
+    size, lower, lowest = rows.size, rows.size * 2 // 3, ceiling(rows.size, 3)
     if not isinstance(end, Value) or lower < 2:
-        yield from v.tiles(count, rows.size, rows.overlap, end)
+        yield from v.tiles(count, size, rows.overlap, end)
         return
-    covered = (end + (rows.size - lower - 1)) / rows.size * rows.size
+    covered, third = (
+        (end + (size - lower - 1)) / size * size,
+        lowest < lower and lowest * vectors >= _BUSY_SUMS,
+    )
+    if not third:  # Two lower tiles then take the place of a whole one and a very few rows.
+        few = (covered > 0) & (covered < end) & (end <= covered + (2 * lower - size))
+        covered = v.where(few, covered - size, covered)
     with v.when(covered > 0):
-        yield from v.tiles(count, rows.size, True, covered)
-    heights = [0, *[lowest] * (lowest < lower and lowest * vectors >= _BUSY_SUMS), lower]
-    for below, height in pairwise(heights):
-        with v.when((covered + below < end) & (end <= covered + height)):
-            yield v.hidden(v.minimum(covered, count - height)), height
+        yield from v.tiles(count, size, True, covered)
+    if third:
+        with v.when((covered < end) & (end <= covered + lowest)):
+            yield v.hidden(v.minimum(covered, count - lowest)), lowest
+    with v.when(covered + lowest * third < end), v.loop(end, start=covered, step=lower) as loop:
+        yield v.hidden(v.minimum(loop.index, count - lower)), lower
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,15 @@ class Dot(Kernel):
             # Rows share their weights, so along any other axis a tile has only one.
             count = 1 if operands[1].strides[axis] else shape[axis]
             rows = self.contraction.rows(target, count)
-            choices.append((rows.cycles * math.prod(shape) / count, axis if count > 1 else -1, rows))
+            # Rows a whole number of the cache's ways apart compete for one set of it.
+            crowded = count > 1 and operands[0].strides[axis] % _WAY == 0
+            choices.append(
+                (
+                    rows.cycles * math.prod(shape) / count * (1 + _CROWDING * crowded),
+                    axis if count > 1 else -1,
+                    rows,
+                )
+            )
         return min(choices, key=lambda choice: choice[0])
 
     def cycles(self, target: type[Vectors], views: Sequence[View]) -> float:
@@ -72,6 +87,9 @@ class Dot(Kernel):
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
         _, axis, rows = self._row_axis(type(v), operands)
         contraction, shape, (inputs, weights) = self.contraction, operands[-1].shape, operands[:2]
+        if axis in operands[-1].stops:  # How well its tiles would fit the capacity means nothing.
+            usual = contraction.rows(type(v), USUAL_ROWS)
+            rows = usual if usual.size <= shape[axis] else rows
         others = [each for each in range(self.free) if each != axis]
         pixels = [each for each in others if not weights.strides[each]]
         groups = [each for each in others if weights.strides[each] and inputs.strides[each]]
@@ -87,8 +105,13 @@ class Dot(Kernel):
         )
         outer = groups + pixels if inner else groups + blocks + pixels
         counts = [*(shape[each] for each in pixels), ceiling(size([axis]), rows.size)]
-        fetches = contraction.padded and not inner and 1 < math.prod(counts) <= _MOST_PASSES
-        end, vectors = operands[-1].end, contraction.vectors(v.lanes)
+        end, vectors, passes = operands[-1].end, contraction.vectors(v.lanes), math.prod(counts)
+        live = None  # How many passes this run makes, if only its rows settle that.
+        if axis in operands[-1].stops and passes == counts[-1]:
+            live = v.maximum((v.value(end(axis)) + (rows.size - 1)) / rows.size, _SURE_PASSES)
+        fetches = (
+            contraction.padded and not inner and passes > 1 and (passes <= _MOST_PASSES or live is not None)
+        )
         with v.loops(list(map(end, outer))) as first:
             for start, count in _tiles(v, size([axis]), rows, operands[-1].stops.get(axis), vectors):
                 with v.loops(list(map(end, inner))) as second:
@@ -105,7 +128,8 @@ class Dot(Kernel):
                             index * stride for index, stride in zip(tile, dense_strides(counts), strict=True)
                         )
                         # Where the rows may end early, the first passes must do all of the fetching.
-                        total = min(math.prod(counts), _SURE_PASSES if operands[-1].stops else _MOST_PASSES)
-                        ahead = Pass(v.value(number) % total if total < math.prod(counts) else number, total)
+                        total = min(passes, _SURE_PASSES if operands[-1].stops else _MOST_PASSES)
+                        repeats = total < passes and live is None
+                        ahead = Pass(v.value(number) % total if repeats else number, total, live)
                     patch, sums = contraction.accumulate(v, here, max(axis, 0), self.free, count, ahead)
                     patch.finish(self.last, here[contraction.operands :], sums)

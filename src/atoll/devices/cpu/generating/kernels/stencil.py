@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling
 from atoll.devices.fusion.language import I32, I64, Index, Value
+from atoll.devices.fusion.needs import Stop
 from atoll.devices.fusion.recipes import instructions
 from atoll.devices.fusion.views import View
 from atoll.operators.geometry import Axis
@@ -42,6 +44,16 @@ class Stencil(Kernel):
     columns: Axis
     width: int
     last: Recipe
+    stops_early = True
+
+    @property
+    def stopping_axes(self) -> int:
+        return _COLUMN + 1
+
+    def stop_in(self, place: int, stop: Stop) -> Stop | None:
+        if place == 0:
+            return stop.spread(_COLUMN + 1, self.columns.stride, self.columns.span - self.columns.before)
+        return stop if place > 1 else None
 
     def _strip(self) -> int:
         count = self.columns.outputs
@@ -97,17 +109,20 @@ class Stencil(Kernel):
     def multiplies_floats(self, operands: Sequence[Operand]) -> bool:
         return True
 
-    def _strips(self, v: Vectors) -> Iterator[tuple[Index, tuple[int, int]]]:
+    def _strips(self, v: Vectors, end: Index | None) -> Iterator[tuple[Index, tuple[int, int]]]:
         """Each one's start and `_inside`, once for each run of strips that are alike."""
         count, size = self.columns.outputs, self._strip()
         for inside, starts in self._runs().items():
-            with v.loop(starts[-1] + 1, start=starts[0], step=size) as loop:
+            with (
+                v.loop(starts[-1] + 1, start=starts[0], step=size) as loop,
+                nullcontext() if end is None else v.when(v.value(loop.index) < end),
+            ):
                 yield v.within(v.value(loop.index), count, size), inside
 
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
-        shape, size = operands[-1].shape, self._strip()
+        shape, size = list(map(operands[-1].end, range(3))), self._strip()
         with v.loops(shape[:2]) as block:
-            for start, inside in self._strips(v):
+            for start, inside in self._strips(v, operands[-1].stops.get(_COLUMN)):
                 with v.loops(shape[2:3]) as row:
                     image, taps, *others = (operand.at((*block.index, *row.index)) for operand in operands)
                     top, bottom = taps.pointer[0].to(I64), taps.pointer[1].to(I64)

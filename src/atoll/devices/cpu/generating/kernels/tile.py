@@ -16,6 +16,7 @@ from atoll.devices.fusion.kernel import Operand, ceiling
 from atoll.devices.fusion.language import F32, I16, I32, I64, U8, Index, Pointer, Value
 from atoll.graph import Shape
 
+USUAL_ROWS = 240  # What weights that serve many shapes are packed for. Tiles of most heights divide it.
 _MOST_ROWS = 14
 # Widening favours tall tiles, but a language model's rows lie 4 KB apart, and so in one set of the cache.
 _CACHE_WAYS = 7  # One is left for the weights.
@@ -48,13 +49,15 @@ class Pass(NamedTuple):
 
     number: Index
     total: int
+    live: Value | None = None  # If the run says how many there are: that, or `total` if it is more.
 
 
 class Fetch(NamedTuple):
     """Memory to bring into the cache, so many bytes at each step."""
 
     start: Pointer
-    share: int
+    share: Index
+    most: int
 
 
 @dataclass(frozen=True)
@@ -164,10 +167,12 @@ class Contraction:
     def _fetch(self, weights: Operand, channel: int, ahead: Pass, tap: Sequence[Index]) -> Fetch:
         """The next block follows this one. Each pass fetches an equal part of it, a little at each step."""
         step_bytes = weights.strides[channel + 1 + len(self.taps)] * weights.pointer.dtype.itemsize
-        share = ceiling(step_bytes, ahead.total)
+        most = ceiling(step_bytes, ahead.total)
+        share: Index = most if ahead.live is None else (ahead.live + (step_bytes - 1)) / ahead.live
         steps = [self.steps * math.prod(self.taps[place:]) for place in range(len(self.taps) + 1)]
         following = weights.pointer.view(U8) + self.depth * step_bytes
-        return Fetch(following.at((ahead.number, *tap), [count * share for count in steps]), share)
+        done = sum(index * count for index, count in zip((ahead.number, *tap), steps, strict=True))
+        return Fetch(following + done * share, share, most)
 
     def along_run(
         self,
@@ -194,7 +199,7 @@ class Contraction:
 
         with v.loop(stop, sums, step=turn, may_skip=True) as loop:
             if fetch:
-                for line in range(0, turn * fetch.share, _LINE):
+                for line in range(0, turn * fetch.most, _LINE):
                     v.prefetch(fetch.start + loop.index * fetch.share + line)
             loop.values = advance(loop.values, loop.index, turn)
         if end is None or turn == 1:

@@ -119,10 +119,10 @@ class Ring(Producer):
         return best_blocks(self.channels, target.lanes, cycles)
 
     def _direct_plan(self, layer: CpuLayer, ring: Depthwise, turned: bool) -> Blocking | None:
-        """For `Stencil`, if the input is floats in memory. It skips the padding and never stops early."""
+        """For `Stencil`, if the input is floats in memory. It skips the padding."""
         x, target, (images, _, columns, channels) = layer.x, self.low.target, self.shape
         stored = self.low.pending(x) or isinstance(self.low.values.get(x), View)
-        if x.dtype != F32 or not stored or x.extents or not np.isfinite(self.weights.values).all():
+        if x.dtype != F32 or not stored or not np.isfinite(self.weights.values).all():
             return None
         kernel, pixel = Stencil(3, ring.rows, ring.columns, channels, _NO_STEPS), channels * F32.itemsize
         if not kernel.suits(target, *(columns * pixel, pixel)[:: -1 if turned else 1]):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from atoll.devices.cpu.generating.kernels.dot import Dot
-from atoll.devices.cpu.generating.kernels.tile import NIBBLE_ZERO, Contraction, best_fold
+from atoll.devices.cpu.generating.kernels.tile import NIBBLE_ZERO, USUAL_ROWS, Contraction, best_fold
 from atoll.devices.cpu.generating.lowering import overflow
 from atoll.devices.cpu.generating.lowering.packing import fits, in_tile_order, paired, whole_vectors
 from atoll.devices.cpu.generating.targets import Multiplier
@@ -31,7 +31,7 @@ _MOST_VECTORS = 8
 _UNPACKED_ROWS = 32  # Up to here run-time weights are not worth copying into better order.
 _COMPACT_STRIDE = 32  # Nor are they if their steps lie so close that they share the cache evenly.
 _SECOND_KERNEL = 1.03  # What a tail of channels must gain to be worth its own code.
-_USUAL_ROWS = 240  # What weights that serve many shapes are packed for. Tiles of most heights divide it.
+_SHALLOW = 48
 _FEW_ROWS = 256  # Up to here reading the weights takes longer than widening them, so they are kept narrow.
 _MANY_WEIGHTS = 1 << 19  # From here on, four-bit weights stay so however many rows there are, to save memory.
 
@@ -94,10 +94,14 @@ class Sums(Producer):
         self.taps, self.depth = inputs.shape[rank + 1 : -1], inputs.shape[-1]
         self.pixels = math.prod(self.shape[:rank])
 
+    @property
+    def slight(self) -> bool:
+        return math.prod(self.taps) * self.depth <= _SHALLOW
+
     def contraction(self, width: int) -> Contraction:
         plain = self._unfolded(width)
-        rows = _USUAL_ROWS if self.low.any_shape else self._rows()
-        return plain if self.live_depth else best_fold(self.low.target, plain, min(rows, _USUAL_ROWS))
+        rows = USUAL_ROWS if self.low.any_shape else self._rows()
+        return plain if self.live_depth else best_fold(self.low.target, plain, min(rows, USUAL_ROWS))
 
     def _rows(self) -> int:
         """How many share their weights."""
@@ -121,7 +125,7 @@ class Sums(Producer):
         # The rows of a tile share their weights, so along an axis where those differ it has one row.
         counts = {1 if shared and stride else size for size, stride in axes}
         if self.low.any_shape and not shared:
-            counts = {_USUAL_ROWS}
+            counts = {USUAL_ROWS}
 
         def cycles(blocks: Blocks) -> float:
             contraction = self.contraction(blocks.width)
@@ -307,7 +311,7 @@ class Sums(Producer):
     def _storage(self, packed: np.ndarray) -> np.dtype:
         own = self.product.weights
         narrow = F16 if own == F32 else I8
-        rows = _USUAL_ROWS if self.low.any_shape else self.pixels
+        rows = USUAL_ROWS if self.low.any_shape else self.pixels
         if own == narrow or rows > _FEW_ROWS or (narrow == F16 and not self.low.target.half_floats):
             return own
         return narrow if fits(packed, narrow) else own
