@@ -101,6 +101,7 @@ def test_packing_does_not_come_between_a_softmax_and_its_product(target):
     graph = b.build(b.node("BATCH_MATMUL", b.softmax(scores), values, adj_y=True))
     net, inputs = atoll.compile(graph, devices=["cpu"], cache=False, target=target), noise(graph, 0)
     labels = [kernel.label for kernel in net.profile(runs=1).kernels]
-    assert labels[0] == labels[-1] == "SOFTMAX + BATCH_MATMUL"
-    assert set(labels[1:-1]) == {"SOFTMAX"}
+    softmax = labels.index("SOFTMAX")
+    assert set(labels[:softmax]) == {labels[-1]} == {"SOFTMAX + BATCH_MATMUL"}
+    assert set(labels[softmax:-1]) == {"SOFTMAX"}
     np.testing.assert_allclose(net.run(*inputs)[0], on_reference(graph).run(*inputs)[0], atol=1e-5)

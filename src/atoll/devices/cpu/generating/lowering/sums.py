@@ -101,7 +101,24 @@ class Sums(Producer):
     def contraction(self, width: int) -> Contraction:
         plain = self._unfolded(width)
         rows = USUAL_ROWS if self.low.any_shape else self._rows()
-        return plain if self.live_depth else best_fold(self.low.target, plain, min(rows, USUAL_ROWS))
+        if self.live_depth or self._read_in_place:
+            return plain
+        return best_fold(self.low.target, plain, min(rows, USUAL_ROWS))
+
+    @once
+    def _read_in_place(self) -> bool:
+        """Whether the weights come at run time, in an order that is not worth a copy."""
+        weights = self.weights
+        if not isinstance(weights, View) or weights.buffer.data is not None or weights.zero:
+            return False
+        readable = self.product.group == weights.strides[self.rank + 1] == 1
+        compact = weights.strides[-1] % self.low.target.lanes == 0 and weights.strides[-1] <= _COMPACT_STRIDE
+        rows = (
+            self.pixels
+            * self.shape[self.rank]
+            // math.prod(_distinct(weights, self.rank + 1).shape[: self.rank + 1])
+        )
+        return readable and weights.dtype == self.product.weights and (compact or rows <= _UNPACKED_ROWS)
 
     def _rows(self) -> int:
         """How many share their weights."""
@@ -241,13 +258,7 @@ class Sums(Producer):
             launches[first:] = [launch._replace(packs=True) for launch in launches[first:]]
             return packed
 
-        readable = group == weights.strides[axis] == 1 and weights.dtype == self.product.weights
-        rows = self.pixels * self.shape[self.rank] // math.prod(distinct.shape[:axis])
-        compact = weights.strides[-1] % lanes == 0 and weights.strides[-1] <= _COMPACT_STRIDE
-        if readable and not weights.zero and (compact or rows <= _UNPACKED_ROWS):
-            view = grouped(0, steps, 1)
-        else:
-            view = low.once((weights, product, blocks), arrange)
+        view = grouped(0, steps, 1) if self._read_in_place else low.once((weights, product, blocks), arrange)
         view = view.with_axes([*view.axes[:-2], (blocks.width * group, 1)]).inserted(axis + 1, blocks.width)
         return view.broadcast((*weights.shape[:axis], *view.shape[axis:]))
 
