@@ -142,7 +142,7 @@ class Depthwise(Kernel):
                         each._replace(pointer=each.pointer + move)
                         for each, move in zip(here, moves, strict=False)
                     ]
-                    self._feed(v, fed, into, earlier, Pass(top + row, rows.size) if whole else None, reach)
+                    self._feed(v, fed, into, earlier, Pass(top + row, 1, rows.size) if whole else None, reach)
                 if rows.before or rows.after:
                     with v.when(~inside), v.loop(self.columns.size * channels, step=v.lanes) as blank:
                         self._enter(v, self._blank(v), into + blank.index, earlier + blank.index)

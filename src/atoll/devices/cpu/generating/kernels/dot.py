@@ -20,6 +20,8 @@ _LONG = 20_000  # Multiply-adds.
 _MOST_PASSES = 40  # With more tiles than this to a block of weights, waiting for it once does not matter.
 _WAY, _CROWDING = 1024, 0.1  # Floats, and the time that is lost.
 _SURE_PASSES = 2
+_STREAMED = 128 << 10  # Bytes of weights, from which they are unlikely to be in a near cache.
+_FETCHING_ROWS = 3  # A tile with fewer only waits for its weights, and has no loads to spare.
 _BUSY_SUMS = 8  # A tile with fewer waits for its own sums, and so is no quicker.
 
 
@@ -106,11 +108,13 @@ class Dot(Kernel):
         outer = groups + pixels if inner else groups + blocks + pixels
         counts = [*(shape[each] for each in pixels), ceiling(size([axis]), rows.size)]
         end, vectors, passes = operands[-1].end, contraction.vectors(v.lanes), math.prod(counts)
-        live = None  # How many passes this run makes, if only its rows settle that.
-        if axis in operands[-1].stops and passes == counts[-1]:
-            live = v.maximum((v.value(end(axis)) + (rows.size - 1)) / rows.size, _SURE_PASSES)
+        live = operands[-1].stops.get(axis) if passes == counts[-1] else None  # Rows that settle the passes.
+        streamed = size([*groups, *blocks]) * contraction.depth * contraction.width * 4 >= _STREAMED
+        lone = rows.size >= _FETCHING_ROWS and streamed
         fetches = (
-            contraction.padded and not inner and passes > 1 and (passes <= _MOST_PASSES or live is not None)
+            contraction.padded
+            and not inner
+            and (lone if passes == 1 else passes <= _MOST_PASSES or live is not None)
         )
         with v.loops(list(map(end, outer))) as first:
             for start, count in _tiles(v, size([axis]), rows, operands[-1].stops.get(axis), vectors):
@@ -119,7 +123,9 @@ class Dot(Kernel):
                         zip([*outer, *inner, axis], [*first.index, *second.index, start], strict=True)
                     )
                     here, ahead = [operand.at(placed(self.free, indices)) for operand in operands], None
-                    if fetches:
+                    if fetches and live is not None:
+                        ahead = Pass(start, v.minimum(v.value(live) - start, count), live)
+                    elif fetches:
                         tile = [
                             *(indices[each] for each in pixels),
                             (v.value(start) + (rows.size - 1)) / rows.size,
@@ -129,7 +135,6 @@ class Dot(Kernel):
                         )
                         # Where the rows may end early, the first passes must do all of the fetching.
                         total = min(passes, _SURE_PASSES if operands[-1].stops else _MOST_PASSES)
-                        repeats = total < passes and live is None
-                        ahead = Pass(v.value(number) % total if repeats else number, total, live)
+                        ahead = Pass(v.value(number) % total if total < passes else number, 1, total)
                     patch, sums = contraction.accumulate(v, here, max(axis, 0), self.free, count, ahead)
                     patch.finish(self.last, here[contraction.operands :], sums)

@@ -14,6 +14,7 @@ from atoll.devices.cpu.generating.kernels.patch import Patch, VectorSite, cover
 from atoll.devices.cpu.generating.targets import Multiplier, Vectors
 from atoll.devices.fusion.kernel import Operand, ceiling
 from atoll.devices.fusion.language import F32, I16, I32, I64, U8, Index, Pointer, Value
+from atoll.devices.fusion.views import dense_strides
 from atoll.graph import Shape
 
 USUAL_ROWS = 240  # What weights that serve many shapes are packed for. Tiles of most heights divide it.
@@ -27,6 +28,7 @@ _TURN = 24  # Products in one turn of the inner loop, if unrolling can reach tha
 _OVERLAP_WASTE = 0.03  # The share of rows worth doing twice to save a second copy of the tile's code.
 _SPARE = 4  # Registers. With fewer left over, constants that stay in theirs push out sums.
 _LINE = 64  # Bytes.
+_LEAD = 16 << 10  # Bytes that are read in the time that one takes to come from memory.
 HOLE = -0.0  # A float weight that only fills a place, in a contraction with `holes`.
 NIBBLE_ZERO = 8  # What is added to a signed weight of four bits to store it.
 _WIDENING = 0.75  # Cycles to part a vector of nibbles and take off its zero point: three instructions.
@@ -45,19 +47,23 @@ class Rows(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """Which of how many tiles over one block of weights this is. Each fetches its share of the next block."""
+    """One of the tiles that go over a block of weights. It fetches its share of the next block.
 
-    number: Index
-    total: int
-    live: Value | None = None  # If the run says how many there are: that, or `total` if it is more.
+    The figures are in any unit of work, such as rows or tiles.
+    """
+
+    before: Index
+    own: Index
+    total: Index
 
 
 class Fetch(NamedTuple):
-    """Memory to bring into the cache, so many bytes at each step."""
+    """Memory to bring into a cache, so many bytes at each step."""
 
     start: Pointer
     share: Index
     most: int
+    nearest: bool
 
 
 @dataclass(frozen=True)
@@ -125,7 +131,7 @@ class Contraction:
             end = operands[-1].stops.get(len(inputs.shape) - 1) if operands[-1].inner_ends() else None
             with v.loops(self.taps, sums) as tap:
                 x, w = (each.at([*[0] * (channel + 1), *tap.index]) for each in (inputs, weights))
-                fetch = ahead and self._fetch(weights, channel, ahead, tap.index)
+                fetch = ahead and self._fetch(v, weights, channel, ahead, tap.index)
                 sums = tap.values = self.along_run(v, x, w, axis, channel, tap.values, zeros, fetch, end)
         if folds:
             lines = (sums[start : start + vectors] for start in range(0, len(sums), vectors))
@@ -164,15 +170,24 @@ class Contraction:
         ]
         return Patch(v, channel, sites)
 
-    def _fetch(self, weights: Operand, channel: int, ahead: Pass, tap: Sequence[Index]) -> Fetch:
-        """The next block follows this one. Each pass fetches an equal part of it, a little at each step."""
+    def _fetch(self, v: Vectors, weights: Operand, channel: int, ahead: Pass, tap: Sequence[Index]) -> Fetch:
+        """The next block follows this one. The passes fetch it between them, a little at each step.
+
+        A lone pass need only keep a little ahead of itself, and so can fetch into the nearest cache.
+        """
         step_bytes = weights.strides[channel + 1 + len(self.taps)] * weights.pointer.dtype.itemsize
-        most = ceiling(step_bytes, ahead.total)
-        share: Index = most if ahead.live is None else (ahead.live + (step_bytes - 1)) / ahead.live
-        steps = [self.steps * math.prod(self.taps[place:]) for place in range(len(self.taps) + 1)]
-        following = weights.pointer.view(U8) + self.depth * step_bytes
-        done = sum(index * count for index, count in zip((ahead.number, *tap), steps, strict=True))
-        return Fetch(following + done * share, share, most)
+        block, (before, own, total) = self.depth * step_bytes, ahead
+        steps = sum(index * stride for index, stride in zip(tap, dense_strides(self.taps), strict=True))
+        if isinstance(own, int) and isinstance(total, int):
+            share = most = ceiling(step_bytes * own, total)
+            start = (_LEAD if own == total else block) + before * ceiling(block, total)
+        else:
+            each = v.value(step_bytes << 8) / total + 1  # Finer than a byte, and the same for every pass.
+            share, most = v.minimum((each * own >> 8) + 1, step_bytes), step_bytes
+            start = v.where(own == total, v.value(_LEAD), block) + (each * before * self.depth >> 8)
+        return Fetch(
+            weights.pointer.view(U8) + start + steps * self.steps * share, share, most, most == step_bytes
+        )
 
     def along_run(
         self,
@@ -200,7 +215,7 @@ class Contraction:
         with v.loop(stop, sums, step=turn, may_skip=True) as loop:
             if fetch:
                 for line in range(0, turn * fetch.most, _LINE):
-                    v.prefetch(fetch.start + loop.index * fetch.share + line)
+                    v.prefetch(fetch.start + loop.index * fetch.share + line, fetch.nearest)
             loop.values = advance(loop.values, loop.index, turn)
         if end is None or turn == 1:
             sums = advance(loop.values, whole, full - whole)
