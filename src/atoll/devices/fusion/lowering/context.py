@@ -41,6 +41,7 @@ class Shared:
 
 class Lowering:
     any_shape = False  # Programs for other shapes share its weights, whose layout must suit them all.
+    distant_weights = False  # Its weights are too many for a core's own caches to keep from run to run.
 
     def __init__(self, shared: Shared, placement: Placement) -> None:
         self.shared, self.target, self.placement = shared, shared.target, placement

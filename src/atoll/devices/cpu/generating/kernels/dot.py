@@ -20,8 +20,6 @@ _LONG = 20_000  # Multiply-adds.
 _MOST_PASSES = 40  # With more tiles than this to a block of weights, waiting for it once does not matter.
 _WAY, _CROWDING = 1024, 0.1  # Floats, and the time that is lost.
 _SURE_PASSES = 2
-_STREAMED = 128 << 10  # Bytes of weights, from which they are unlikely to be in a near cache.
-_FETCHING_ROWS = 3  # A tile with fewer only waits for its weights, and has no loads to spare.
 _BUSY_SUMS = 8  # A tile with fewer waits for its own sums, and so is no quicker.
 
 
@@ -55,6 +53,7 @@ class Dot(Kernel):
 
     contraction: Contraction
     last: Recipe
+    distant: bool  # Whether the weights will have left the core's own caches since they were last read.
     stops_early = True
 
     def with_another_axis(self) -> Kernel:
@@ -109,13 +108,8 @@ class Dot(Kernel):
         counts = [*(shape[each] for each in pixels), ceiling(size([axis]), rows.size)]
         end, vectors, passes = operands[-1].end, contraction.vectors(v.lanes), math.prod(counts)
         live = operands[-1].stops.get(axis) if passes == counts[-1] else None  # Rows that settle the passes.
-        streamed = size([*groups, *blocks]) * contraction.depth * contraction.width * 4 >= _STREAMED
-        lone = rows.size >= _FETCHING_ROWS and streamed
-        fetches = (
-            contraction.padded
-            and not inner
-            and (lone if passes == 1 else passes <= _MOST_PASSES or live is not None)
-        )
+        wanted = self.distant if passes == 1 else passes <= _MOST_PASSES or live is not None
+        fetches = wanted and contraction.padded and not inner
         with v.loops(list(map(end, outer))) as first:
             for start, count in _tiles(v, size([axis]), rows, operands[-1].stops.get(axis), vectors):
                 with v.loops(list(map(end, inner))) as second:

@@ -68,7 +68,8 @@ class ScaledContraction(Contraction):
             else:
                 zeros = [self.zero for _ in vectors]
             here = [operand.at([*[0] * (channel + 1), run.index]) for operand in (inputs, weights)]
-            sums = self.along_run(v, here[0], here[1], axis, channel, sums, zeros)
+            fetch = ahead and self.fetch(v, weights, channel, ahead, [run.index])
+            sums = self.along_run(v, here[0], here[1], axis, channel, sums, zeros, fetch)
             factors = [scale.to(F32) for scale in of_run(scales)] * rows
             if self.blockwise:
                 first, step = (

@@ -131,7 +131,7 @@ class Contraction:
             end = operands[-1].stops.get(len(inputs.shape) - 1) if operands[-1].inner_ends() else None
             with v.loops(self.taps, sums) as tap:
                 x, w = (each.at([*[0] * (channel + 1), *tap.index]) for each in (inputs, weights))
-                fetch = ahead and self._fetch(v, weights, channel, ahead, tap.index)
+                fetch = ahead and self.fetch(v, weights, channel, ahead, tap.index)
                 sums = tap.values = self.along_run(v, x, w, axis, channel, tap.values, zeros, fetch, end)
         if folds:
             lines = (sums[start : start + vectors] for start in range(0, len(sums), vectors))
@@ -170,7 +170,7 @@ class Contraction:
         ]
         return Patch(v, channel, sites)
 
-    def _fetch(self, v: Vectors, weights: Operand, channel: int, ahead: Pass, tap: Sequence[Index]) -> Fetch:
+    def fetch(self, v: Vectors, weights: Operand, channel: int, ahead: Pass, tap: Sequence[Index]) -> Fetch:
         """The next block follows this one. The passes fetch it between them, a little at each step.
 
         A lone pass need only keep a little ahead of itself, and so can fetch into the nearest cache.

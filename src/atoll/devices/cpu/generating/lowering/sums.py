@@ -168,7 +168,11 @@ class Sums(Producer):
                 operands = merged(operands, 0, self.rank + 2)
                 size, depth = self.live_depth, len(operands[0].shape) - 1
                 stops = [Stop(depth, size, Fraction(1), Fraction(0))] if size else []
-                self.low.launch(Dot(len(operands[-1].shape) - 1, contraction, last), operands, stops=stops)
+                self.low.launch(
+                    Dot(len(operands[-1].shape) - 1, contraction, last, self.low.distant_weights),
+                    operands,
+                    stops=stops,
+                )
 
         self.low.writable(out, self.shape, write)
 
