@@ -271,3 +271,13 @@ def test_generated_code_takes_every_product(product, target):
 def test_constant_factors_are_packed(product):
     paths = Trial(product.model(), RUNNABLE[-1]).device.paths
     assert "floats" in paths and "run-time weights" not in paths
+
+
+def test_a_short_text_does_not_wait_for_all_weights_to_be_widened():
+    x = Tensor("x", (1, 64), FLOAT, signature=(-1, 64))
+    graph = graph_of(x, ("FULLY_CONNECTED", [x, in_blocks((96, 64), (1, 32))], {"weights_only": True}))
+    net = atoll.compile(graph, devices=["cpu"], cache=False)
+    for rows in (3, 50, 5):
+        net.run(np.ones((rows, 64), FLOAT))
+    kernels = net.profile(np.ones((5, 64), FLOAT), runs=1).kernels
+    assert [kernel.label for kernel in kernels].count("FULLY_CONNECTED") == 1

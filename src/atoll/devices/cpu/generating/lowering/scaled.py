@@ -23,7 +23,10 @@ from atoll.operators.blocks import RowBlocks, row_blocks
 from atoll.operators.products import FullyConnected
 
 _SHORTEST_RUN = 8  # Two steps of the widest product, which share their bytes.
-_MANY_ROWS = 24  # From here on it pays to widen float weights once, and not for each tile.
+# From so many rows on it pays to widen float weights once, and not for each tile. That takes as long as
+# storing them, which wider vectors do no faster.
+_MANY_ROWS, _MANY_ROWS_A_LANE = 24, 3
+_LIVE_SHARE = 3  # Where a run says how many rows there are, expect one in so many.
 
 
 def suits_tile(node: Node) -> bool:
@@ -93,7 +96,9 @@ class ScaledSums(Sums):
     def operands(self, blocks: Blocks) -> tuple[Contraction, list[View]]:
         pixels, block = self.shape[: self.rank], (blocks.number, blocks.width)
         constants = self.low.once((self.layer.w, blocks, self.product), lambda: self._constants(blocks))
-        widens = self.product.sums == F32 and self.pixels >= _MANY_ROWS and self.low.placement.fuse
+        rows = self.pixels // (_LIVE_SHARE if self.layer.node.output.extents else 1)
+        many = rows >= max(_MANY_ROWS, _MANY_ROWS_A_LANE * self.low.target.lanes)
+        widens = self.product.sums == F32 and many and self.low.placement.fuse
         packed, *by_run = (
             view.inserted(1, blocks.width).inserted(0, *pixels, 1)
             for view in ([self._widened(*constants)] if widens else constants)
