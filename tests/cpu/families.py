@@ -120,13 +120,33 @@ def dense(s):
 
 
 @family(9, more=lambda target: [] if target.floats.by_lane else FOLDED)
-def folded(s):
+def folded(s, kind="float32"):
     depth, count = s.turn(32, 67, 129), s.pick(4, 6, 8, 12, 20)
-    x = s.fed((1, s.edge(9, 4), s.edge(33, 11), depth), "float32")
+    x = s.fed((1, s.edge(9, 4), s.edge(33, 11), depth), kind)
     if s.number % 4 == 3:
-        return s.b.matmul(x, s.fed((depth, count), "float32"))
+        return s.b.matmul(x, s.fed((depth, count), kind), **(s.form(kind, 99.0) if x.quantized else {}))
     y = s.layer("conv2d", x, (count, *s.pick((1, 1), (2, 2), (3, 1)), depth), stride=s.pick(1, 2))
     return s.layer("depthwise_conv2d", y, (1, 3, 3, count)) if s.number % 2 else y
+
+
+@family(9, more=lambda target: ["folded integers"] * (target.lanes > 4))
+def folded_integers(s):
+    return folded(s, "int8")
+
+
+@family(9, "rows of padding skipped", "columns of padding skipped")
+def mostly_padding(s):
+    """Small images, and windows that may miss them altogether."""
+    shape, kind = (s.pick(1, 2), s.up_to(9), s.edge(17), s.pick(32, 37)), s.turn("float32", "float32", "int8")
+    x = s.b.input("x", shape, kind, **({"scale": 0.01, "zero_point": -128} if kind == "int8" else {}))
+    filters = (s.edge(33, 7), s.pick(1, 2, 3, 3, 5), s.pick(1, 3, 3, 4), shape[3])
+    if s.number % 4 == 3:
+        return s.layer("transpose_conv2d", x, filters, stride=s.pick(1, 2), padding="VALID")
+    geometry = s.pick({"stride": 2}, {"dilation": 2}, {"dilation": s.up_to(12, 3)})
+    if s.number % 5 == 0:  # Too thin for Winograd.
+        x, filters, geometry = s.fed((1, 9, 17, 32), "float32"), (7, 3, 3, 32), {"dilation": s.up_to(8, 4)}
+    y = s.layer("conv2d", x, filters, **geometry)
+    return s.layer("depthwise_conv2d", y, (1, 3, 3, filters[0])) if s.number % 2 else y
 
 
 @family(8, "floats", "shorts")

@@ -25,10 +25,13 @@ def _flags(kernel, views, target):
     if contraction := getattr(kernel, "contraction", None):
         product = contraction.product
         for name in ("floats", "words", "shorts", "bytes"):
-            yield name, product == getattr(target, name) or (name == "floats" and product.fold > 1)
+            yield name, product._replace(group=product.group // product.fold, fold=1) == getattr(target, name)
         yield "folded", product.fold > 1
         yield "folded with an odd step", contraction.missing
         yield "folded at run time", product.fold > 1 and not contraction.padded
+        yield "folded integers", product.fold > 1 and product.sums.kind == "i"
+        yield "rows of padding skipped", contraction.bounded
+        yield "columns of padding skipped", contraction.bounded > 1
         yield "small bytes", product.budget
         yield "overflow", contraction.extras
         yield "sparse steps", contraction.sparse

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 
 class Axis(NamedTuple):
     """Along one spatial axis, tap `t` of output `i` reads input `i * stride + t * dilation - before`."""
@@ -25,3 +27,10 @@ class Axis(NamedTuple):
     @property
     def after(self) -> int:
         return max(self.reach - self.before - self.size, 0)
+
+    def taps_inside(self) -> np.ndarray:
+        """For each output, the first of its taps that is not on padding, and their end."""
+        first = np.arange(self.outputs) * self.stride - self.before
+        return (
+            (-(np.stack([first, first - self.size], 1) // self.dilation)).clip(0, self.taps).astype(np.int32)
+        )

@@ -84,7 +84,8 @@ class Vectors(Doubles):
     def broadcasts(self, pointer: Pointer, product: Multiplier, count: int) -> Callable[[int], Value]:
         """A function that gives any of `count` consecutive groups of inputs, repeated in every lane."""
         if product.fold > 1:
-            return lambda step: self.repeated((pointer + step * product.fold).load(product.fold))
+            words, fold = pointer.view(F32), product.fold
+            return lambda step: self.repeated((words + step * fold).load(fold)).view(pointer.dtype)
         unit = pointer.view(I32) if product.group > 1 else pointer
         if product.by_lane:
             # No load takes three, and LLVM would make the third early, with no register to keep it in.

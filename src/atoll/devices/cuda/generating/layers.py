@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -71,7 +71,7 @@ class CudaLayer(Layer):
         return self.quantized(view, rows, I8) if self.dynamic_range else view
 
     def sums_of(
-        self, inputs: View, rank: int, arrange: Callable[[View], View], columns: Axis | None = None
+        self, inputs: View, rank: int, arrange: Callable[[View], View], axes: Sequence[Axis] = ()
     ) -> Term:
         low, weights = self.low, arrange(self.weights())
         channels = weights.shape[rank - len(inputs.shape)]

@@ -229,15 +229,19 @@ class Code:
 
     @contextmanager
     def loops(
-        self, shape: Sequence[Index], carry: Sequence[Value] = (), may_skip: bool = False
+        self,
+        shape: Sequence[Index],
+        carry: Sequence[Value] = (),
+        may_skip: bool = False,
+        starts: Sequence[Index] = (),
     ) -> Iterator[Loop]:
-        """Nested loops, whose `index` is a tuple."""
+        """Nested loops, whose `index` is a tuple. Those that have no start begin at 0."""
         if not shape:
             yield Loop((), list(carry))
             return
-        with self.loop(shape[0], carry, may_skip=may_skip) as outer:
+        with self.loop(shape[0], carry, starts[0] if starts else 0, may_skip=may_skip) as outer:
             index = self.hidden(outer.index)
-            with self.loops(shape[1:], outer.values, may_skip) as inner:
+            with self.loops(shape[1:], outer.values, may_skip, starts[1:]) as inner:
                 whole = Loop((index, *inner.index), inner.values)
                 yield whole
                 inner.values = whole.values

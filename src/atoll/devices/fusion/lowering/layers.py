@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,19 +103,20 @@ class Layer:
         raise NotImplementedError
 
     def sums_of(
-        self, inputs: View, rank: int, arrange: Callable[[View], View], columns: Axis | None = None
+        self, inputs: View, rank: int, arrange: Callable[[View], View], axes: Sequence[Axis] = ()
     ) -> Term:
         """The sums with their bias, from inputs [*pixels, group, *taps, depth].
 
-        `arrange` turns a view of the model's weights into [..., group, channel, *taps, depth].
+        `arrange` turns a view of the model's weights into [..., group, channel, *taps, depth]. If the inputs
+        are a convolution's windows, `axes` say where those lie.
         """
         raise NotImplementedError
 
     def summed(
-        self, inputs: View, rank: int, arrange: Callable[[View], View], columns: Axis | None = None
+        self, inputs: View, rank: int, arrange: Callable[[View], View], axes: Sequence[Axis] = ()
     ) -> Term:
         """As `sums_of`. A dynamic-range row's zero point comes off here, times the total of the weights."""
-        sums = self.sums_of(inputs, rank, arrange, columns)
+        sums = self.sums_of(inputs, rank, arrange, axes)
         if not self.dynamic_range:
             return sums
         weights = arrange(self.weights())

@@ -34,7 +34,7 @@ def convolve(
         weights = arrange(weights)
         return weights.blocks(0, 0, groups, weights.shape[0] // groups)
 
-    return layer.summed(inputs, rank, grouped, axes[-1])
+    return layer.summed(inputs, rank, grouped, axes)
 
 
 def convolution(layer: Layer) -> None:

@@ -94,13 +94,13 @@ def transposed_convolution(layer: Layer) -> None:
         axis._replace(stride=max(axis.span, axis.before + axis.size)) if axis.outputs == 1 else axis
         for axis in operator_of(layer.node, Windowed).axes(layer.node)
     ]
-    rank, forward, margins = len(axes), [], []
+    rank, forward = len(axes), []
     for axis in axes:
         taps, first = ceiling(axis.taps, axis.stride), axis.before // axis.stride
         count = ceiling(axis.before + axis.size, axis.stride) - first
-        forward.append(Axis(count + taps - 1, count, taps))
-        margins.append(taps - 1 - first)
-    image = layer.inputs(_framed(low, low.view(layer.x), margins, [axis.size for axis in forward]), rows=1)
+        forward.append(Axis(axis.outputs, count, taps, before=taps - 1 - first))
+    margins, sizes = [axis.before for axis in forward], [axis.reach for axis in forward]
+    image = layer.inputs(_framed(low, low.view(layer.x), margins, sizes), rows=1)
 
     like, counts = low.placement.new(y), [axis.outputs for axis in forward]
     lengths = [count * axis.stride for count, axis in zip(counts, axes, strict=True)]
@@ -114,8 +114,8 @@ def transposed_convolution(layer: Layer) -> None:
         out, window, shorter = by_phase, image, []
         for place, (axis, part) in enumerate(zip(forward, chosen, strict=True), 1):
             out = out.slice(rank + place, part.start, part.number)
-            shorter.append(Axis(axis.outputs + part.taps - 1, axis.outputs, part.taps))
-            window = window.slice(place, axis.taps - part.taps, shorter[-1].size)
+            shorter.append(axis._replace(taps=part.taps, before=axis.before - (axis.taps - part.taps)))
+            window = window.slice(place, axis.taps - part.taps, shorter[-1].reach)
         layer.shape = (y.shape[0], *counts, math.prod(part.number for part in chosen), y.shape[-1])
         if all(part.taps for part in chosen):
             arrange = functools.cache(functools.partial(_filters, layer, axes, chosen))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from atoll.devices.fusion.kernel import ceiling
 from atoll.devices.fusion.views import View, dense_strides
 from atoll.graph import Graph, Node, Tensor
 from atoll.graph.tensor import Extent, Filling
@@ -51,8 +52,8 @@ def settle_padding(
     padded: dict[object, Tensor] = {}
     for node in graph.nodes:
         if node.operator in _WINDOWED:
-            operator = operator_of(node, Windowed)
-            x, axes, origins = node.input(0), list(operator.axes(node)), node.origins
+            node, axes = _without_idle_taps(node, operator_of(node, Windowed).axes(node))
+            x, origins = node.input(0), node.origins
             rectified = _rectifies(producers.get(x))
             tile = best_tile(node, axes) if node.operator == "CONV_2D" else ()
             tiled = [
@@ -96,6 +97,25 @@ def settle_padding(
             )
         nodes[node] = None
     return replace(graph, nodes=list(nodes))
+
+
+def _without_idle_taps(node: Node, axes: Sequence[Axis]) -> tuple[Node, list[Axis]]:
+    """A filter may reach so far past a small image that its outer taps meet only padding."""
+    if node.operator not in ("CONV_2D", "DEPTHWISE_CONV_2D") or (w := node.input(1)).data is None:
+        return node, list(axes)
+    kept, shorter = [], []
+    for axis in axes:
+        # The last output needs the earliest taps, and the first output the latest.
+        unused = ceiling(max(axis.before - (axis.outputs - 1) * axis.stride, 0), axis.dilation)
+        first = min(unused, axis.before // axis.dilation, axis.taps - 1)
+        end = max(min(ceiling(axis.before + axis.size, axis.dilation), axis.taps), first + 1)
+        kept.append(slice(first, end))
+        shorter.append(axis._replace(taps=end - first, before=axis.before - first * axis.dilation))
+    if shorter == list(axes) or not np.isfinite(w.data).all():
+        return node, list(axes)
+    data = np.ascontiguousarray(w.data[:, kept[0], kept[1]])
+    inputs = [node.input(0), replace(w, shape=data.shape, data=data), *node.inputs[2:]]
+    return replace(node, inputs=inputs), shorter
 
 
 def _zeros_after(x: Tensor, padded: Tensor, margins: Sequence[tuple[int, int]]) -> Iterator[Filling]:

@@ -18,7 +18,7 @@ from atoll.devices.cpu.generating.kernels.patch import Patch, VectorSite
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling
-from atoll.devices.fusion.language import I32, I64, Index, Value
+from atoll.devices.fusion.language import I64, Index, Value
 from atoll.devices.fusion.needs import Stop
 from atoll.devices.fusion.recipes import instructions
 from atoll.devices.fusion.views import View
@@ -74,12 +74,6 @@ class Stencil(Kernel):
             runs.setdefault(self._inside(min(start, count - size), size), []).append(start)
         return runs
 
-    def taps_inside(self) -> np.ndarray:
-        """For each output row, the first of its window's rows that the image has, and their end."""
-        rows = self.rows
-        first = np.arange(rows.outputs) * rows.stride - rows.before
-        return (-(np.stack([first, first - rows.size], 1) // rows.dilation)).clip(0, rows.taps).astype(I32)
-
     def tile_offsets(self, row: int, column: int) -> set[int]:
         """Where the inputs of one tile lie, if rows and columns are so far apart."""
         rows, columns = self.rows, self.columns
@@ -96,7 +90,7 @@ class Stencil(Kernel):
             return False
         lines = {offset // _LINE for offset in self.tile_offsets(row_bytes, column_bytes)}
         sets = Counter(line % (_WAY // _LINE) for line in lines)
-        return max(sets.values()) <= _WAYS and bool(np.diff(self.taps_inside()).all())
+        return max(sets.values()) <= _WAYS and bool(np.diff(self.rows.taps_inside()).all())
 
     def cycles(self, target: type[Vectors], views: Sequence[View]) -> float:
         images, blocks, outputs = views[-1].shape[:3]

@@ -74,7 +74,8 @@ class Contraction:
     - weights: `taps`, `steps`, then for each channel its group;
     - the sums' initial values;
     - with `extras`: weights for more steps, then how many there are and each one's offset into the inputs;
-    - with `probes`: the total of each row's inputs.
+    - with `probes`: the total of each row's inputs;
+    - if `bounded`: for so many of the first axes of `taps`, the first that is not on padding, and their end.
     """
 
     product: Multiplier
@@ -87,11 +88,13 @@ class Contraction:
     holes: bool = False  # Whether some weights are `HOLE`, which must not turn an infinity or NaN into NaN.
     careful: bool = False  # Whether it looks at each weight to see. That is slow, and seldom needed.
     nibbles: bool = False  # Whether two steps share their bytes, as `packing.paired` leaves them.
-    missing: int = 0  # Inputs that a run's last step must not read, if its product folds.
+    missing: int = 0  # Words that a run's last step must not read, if its product folds.
+    bounded: int = 0
+    share: float = 1.0  # Of the taps, which the bounds leave.
 
     @property
     def operands(self) -> int:
-        return 3 + 2 * self.extras + self.probes
+        return 3 + 2 * self.extras + self.probes + bool(self.bounded)
 
     @property
     def probes(self) -> bool:
@@ -108,7 +111,8 @@ class Contraction:
 
     def rows(self, target: type[Vectors], count: int) -> Rows:
         """The best way to cover so many rows."""
-        return best_rows(target, self.product, count, self.vectors(target.lanes), self.depth, self.nibbles)
+        depth = math.ceil(self.depth * self.share)
+        return best_rows(target, self.product, count, self.vectors(target.lanes), depth, self.nibbles)
 
     def accumulate(
         self,
@@ -125,11 +129,14 @@ class Contraction:
         if not self.careful and _registers(self.product, rows, vectors, self.nibbles) + _SPARE > v.registers:
             v.vacate()
         folds = self.product.fold > 1
-        sums = [v.constant(0, F32, v.lanes)] * (rows * vectors) if folds else patch.load(initial)
+        sums = (
+            [v.constant(0, self.product.sums, v.lanes)] * (rows * vectors) if folds else patch.load(initial)
+        )
         if not self.sparse:
             zeros = [NIBBLE_ZERO] * vectors * self.nibbles
             end = operands[-1].stops.get(len(inputs.shape) - 1) if operands[-1].inner_ends() else None
-            with v.loops(self.taps, sums) as tap:
+            starts, stops = self._taps(v, operands[self.operands - 1], axis, rows)
+            with v.loops(stops, sums, starts=starts) as tap:
                 x, w = (each.at([*[0] * (channel + 1), *tap.index]) for each in (inputs, weights))
                 fetch = ahead and self.fetch(v, weights, channel, ahead, tap.index)
                 sums = tap.values = self.along_run(v, x, w, axis, channel, tap.values, zeros, fetch, end)
@@ -162,6 +169,15 @@ class Contraction:
             sums = v.amended(_any_nan(v, sums), sums, lambda: again()[1])
         return patch, sums
 
+    def _taps(self, v: Vectors, bounds: Operand, axis: int, rows: int) -> tuple[list[Index], list[Index]]:
+        """Where each loop over the taps starts and stops. Later rows need earlier taps."""
+        starts: list[Index] = []
+        stops: list[Index] = list(self.taps)
+        for place in range(self.bounded):
+            starts.append(bounds.pointer[(rows - 1) * bounds.strides[axis] + 2 * place].to(I64))
+            stops[place] = bounds.pointer[2 * place + 1].to(I64)
+        return starts, stops
+
     def patch(self, v: Vectors, axis: int, channel: int, rows: int) -> Patch:
         """Where the sums lie, row by row."""
         vectors = cover(self.width, v.lanes, overlap=False)
@@ -178,13 +194,14 @@ class Contraction:
         step_bytes = weights.strides[channel + 1 + len(self.taps)] * weights.pointer.dtype.itemsize
         block, (before, own, total) = self.depth * step_bytes, ahead
         steps = sum(index * stride for index, stride in zip(tap, dense_strides(self.taps), strict=True))
+        share: Index
         if isinstance(own, int) and isinstance(total, int):
             share = most = ceiling(step_bytes * own, total)
             start = (_LEAD if own == total else block) + before * ceiling(block, total)
         else:
             each = v.value(step_bytes << 8) / total + 1  # Finer than a byte, and the same for every pass.
             share, most = v.minimum((each * own >> 8) + 1, step_bytes), step_bytes
-            start = v.where(own == total, v.value(_LEAD), block) + (each * before * self.depth >> 8)
+            start = v.where(v.value(own) == total, v.value(_LEAD), block) + (each * before * self.depth >> 8)
         return Fetch(
             weights.pointer.view(U8) + start + steps * self.steps * share, share, most, most == step_bytes
         )
@@ -266,7 +283,8 @@ class Contraction:
 
         def inputs(start: Pointer) -> Callable[[int], Value]:
             if missing:
-                return lambda _: v.repeated(start.load(self.product.fold - missing).padded(self.product.fold))
+                words, fold = start.view(F32), self.product.fold
+                return lambda _: v.repeated(words.load(fold - missing).padded(fold)).view(start.dtype)
             return v.broadcasts(start, self.product, count)
 
         repeated = [functools.cache(inputs(x + row * row_stride)) for row in range(rows)]
@@ -368,17 +386,17 @@ def best_rows(
 
 @functools.lru_cache(maxsize=4096)
 def best_fold(target: type[Vectors], plain: Contraction, count: int) -> Contraction:
-    """The quickest for so many rows, of a contraction and those that take several floats a step.
+    """The quickest for so many rows, of a contraction and those that take several words a step.
 
     That fills the vectors of a block with few channels, and gives each load of inputs more to do.
     """
     product, depth, choices = plain.product, plain.steps, [plain]
-    if product.sums != F32 or product.by_lane or plain.width > _WIDEST_FOLDED * target.lanes:
+    if product.by_lane or product.budget or plain.nibbles or plain.width > _WIDEST_FOLDED * target.lanes:
         return plain
     # An image's few colours lie close enough to load quickly, and then an odd step is only a loss.
     close = depth < _SHORT_RUN and plain.width % target.lanes == 0
     for fold in (1 << bits for bits in range(1, min(target.lanes, depth).bit_length())):
         if not (close and depth % fold):
-            folded = product._replace(group=fold, fold=fold)
+            folded = product._replace(group=product.group * fold, fold=fold)
             choices.append(replace(plain, product=folded, steps=ceiling(depth, fold), missing=-depth % fold))
     return min(choices, key=lambda each: each.rows(target, count).cycles)

@@ -173,7 +173,7 @@ class Ring(Producer):
         inputs = [windows(self._ordered(view)) for view in sources]
         if self.direct:
             stencil = Stencil(3, rows, kernel.columns, blocks.width, last)
-            taps = low.constant(stencil.taps_inside(), shape=(*free, 2))
+            taps = low.constant(rows.taps_inside(), shape=(*free, 2))
             return low.launch(stencil, [*inputs, taps, *constants, *outputs])
         tops = low.constant(np.arange(rows.outputs, dtype=I32) * rows.stride - rows.before, shape=free)
         ring = View.new(kernel.ring_shape(low.target.lanes), kernel.product.sums)

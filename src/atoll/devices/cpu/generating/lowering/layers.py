@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from atoll.devices.cpu.generating.lowering.context import CpuLowering
+from atoll.devices.cpu.generating.lowering.margins import inside
 from atoll.devices.cpu.generating.lowering.mirrors import mirrored
 from atoll.devices.cpu.generating.lowering.sums import Sums
 from atoll.devices.cpu.generating.lowering.widening import Widened
@@ -102,7 +103,7 @@ class CpuLayer(Layer):
         return low.once((view, product), lambda: low.temporary(view, view.shape, product.inputs, zero))
 
     def sums_of(
-        self, inputs: View, rank: int, arrange: Callable[[View], View], columns: Axis | None = None
+        self, inputs: View, rank: int, arrange: Callable[[View], View], axes: Sequence[Axis] = ()
     ) -> Term:
         low, product = self.low, self.product
         weights = arrange(self.weights())
@@ -130,8 +131,10 @@ class CpuLayer(Layer):
         tiled = Sums(low, product, inputs, rank, constant)
         if halved := mirrored(tiled, constant):
             return halved if self.bias_included else self.biased(halved)
+        if axes and not self.dynamic_range:  # There the padding is a zero point that the run finds.
+            tiled.inside = inside(axes, inputs, tiled.inputs, constant.values)
         choices: list[tuple[float, Term | None]] = [(tiled.plan().cycles, tiled)]
-        if columns and columns.dilation == 1 and shape[rank] == 1:
+        if axes and (columns := axes[-1]).dilation == 1 and shape[rank] == 1:
             for count in _pixels_in_a_vector(tiled.channels, low.target.lanes, columns.outputs):
                 widened = Widened(tiled, inputs, constant, columns.stride, count)
                 choices.append((widened.cycles(), widened))

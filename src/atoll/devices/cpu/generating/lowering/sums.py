@@ -14,6 +14,7 @@ import numpy as np
 from atoll.devices.cpu.generating.kernels.dot import Dot
 from atoll.devices.cpu.generating.kernels.tile import NIBBLE_ZERO, USUAL_ROWS, Contraction, best_fold
 from atoll.devices.cpu.generating.lowering import overflow
+from atoll.devices.cpu.generating.lowering.margins import Inside
 from atoll.devices.cpu.generating.lowering.packing import fits, in_tile_order, paired, whole_vectors
 from atoll.devices.cpu.generating.targets import Multiplier
 from atoll.devices.fusion.expressions import Producer, Term, flatten
@@ -72,6 +73,7 @@ class Sums(Producer):
     """
 
     live_depth: View | None = None  # A size past which both factors are zero.
+    inside: Inside | None = None
 
     def __init__(
         self,
@@ -129,9 +131,12 @@ class Sums(Producer):
     def _unfolded(self, width: int) -> Contraction:
         steps = ceiling(self.depth, self.product.group)
         constant = isinstance(self.weights, Weights) or self.weights.buffer.data is not None
-        return Contraction(
+        plain = Contraction(
             self.product, self.taps, steps, width, constant, holes=self.holes, nibbles=self._nibbles
         )
+        if self.inside is None:
+            return plain
+        return replace(plain, bounded=self.inside.table.shape[-2], share=self.inside.share)
 
     def plan(self, *others: View) -> Blocking:
         """Its cycles and its blocks, with rows along the best axis that it and other operands allow."""
@@ -179,6 +184,7 @@ class Sums(Producer):
     def _divided(self, pixels: Shape) -> Sums:
         twin = copy.copy(self)
         twin.rank, twin.shape = len(pixels), (*pixels, *self.shape[self.rank :])
+        twin.inside = None
         twin.inputs = reshaped(self.inputs, (*pixels, *self.inputs.shape[self.rank :]))
         if isinstance(self.weights, View):
             twin.weights = reshaped(self.weights, (*pixels, *self.weights.shape[self.rank :]))
@@ -195,8 +201,7 @@ class Sums(Producer):
         else:
             nothing = self.low.constant(self.product.sums.type(0), shape=inputs.shape[: self.rank + 3])
             return self.contraction(blocks.width), [inputs, self._arranged(weights, blocks), nothing]
-        product = self.contraction(blocks.width).product
-        reading = tuple(self.inputs.axes[self.rank + 1 :]), product, self.inputs.zero
+        reading = tuple(self.inputs.axes[self.rank + 1 :]), self.inputs.zero, self.contraction(blocks.width)
         key = id(weights.values), id(weights.bias), blocks, reading
         # The weights are kept too, so that nothing else can come to have their ids.
         _, contraction, packed = self.low.once(key, lambda: (weights, *self._packed(weights, blocks)))
@@ -206,7 +211,16 @@ class Sums(Producer):
         if contraction.probes:
             totals = self.low.once((self.inputs, "totals"), self._totals)
             operands.append(totals.inserted(self.rank + 1, blocks.number, blocks.width))
+        if contraction.bounded:
+            operands.append(self._bounds.inserted(self.rank, groups, blocks.number, blocks.width))
         return contraction, operands
+
+    @once
+    def _bounds(self) -> View:
+        """[*pixels, axis, first and end]"""
+        assert self.inside
+        table = self.inside.table
+        return self.low.constant(table, shape=(*self.shape[: self.rank], *table.shape[-2:]))
 
     def _totals(self) -> View:
         shape, kept = self.inputs.shape, self.rank + 1
@@ -303,7 +317,7 @@ class Sums(Producer):
             usual, dtype = paired((packed + NIBBLE_ZERO).astype(U8)), U8
         elif (fold := (contraction := self.contraction(blocks.width)).product.fold) > 1:
             channels = contraction.vectors(low.target.lanes) * low.target.lanes // fold
-            usual = in_tile_order(values[:, :, :channels], fold)
+            usual = in_tile_order(values[:, :, :channels], contraction.product.group)
         contraction = replace(contraction, nibbles=contraction.nibbles and not extras)
         if usual is None:
             first = extras[0]

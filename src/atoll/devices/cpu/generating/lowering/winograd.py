@@ -18,6 +18,7 @@ import numpy as np
 from atoll.devices.cpu.generating.kernels.outliers import Mending, Surveying, verdict_words
 from atoll.devices.cpu.generating.kernels.tile import Contraction, best_fold
 from atoll.devices.cpu.generating.kernels.transform import Evaluating, Side, Transform, operations
+from atoll.devices.cpu.generating.lowering.margins import share_inside
 from atoll.devices.cpu.generating.lowering.schemes import MOST_OUTPUTS, scheme, side_of
 from atoll.devices.cpu.generating.lowering.sums import Blocks, Sums, best_blocks
 from atoll.devices.cpu.generating.targets import Multiplier, Vectors
@@ -99,6 +100,8 @@ def best_tile(
         batch, axes = 1, [axis._replace(outputs=_USUAL_LENGTH if axis.taps > 1 else 1) for axis in axes]
     pixels = batch * math.prod(axis.outputs for axis in axes)
     directly = _cycles(target, direct, pixels, w.size // channels, channels, 1)
+    if not (integer or any_shape):  # A direct convolution passes over the rows of padding.
+        directly *= share_inside(axes[0])
     # Where it is wider than the direct product's bytes, it also strains the caches.
     worthwhile = _WORTHWHILE if direct == product else _WORTHWHILE**2
     choices: list[tuple[float, tuple[int, ...], int]] = [(worthwhile * directly, (), 1)]

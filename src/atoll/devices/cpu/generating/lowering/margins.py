@@ -1,0 +1,50 @@
+"""The taps of a convolution that lie on its padding. On a small image, or with a dilation, those are many."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from atoll.devices.fusion.language import F32
+from atoll.devices.fusion.views import View
+from atoll.operators.geometry import Axis
+
+_WORTH_SKIPPING = 0.04  # Of the taps along one axis.
+_FEWEST_PRODUCTS = 32  # In a tap. A shorter one gains less than a loop of unknown length loses.
+_MOST_PIXELS = 1 << 16
+
+
+class Inside(NamedTuple):
+    """For each of the first few tap axes, the taps that a pixel needs."""
+
+    table: np.ndarray  # [*pixels, axis, first and end]
+    share: float  # Of all the taps.
+
+
+def share_inside(axis: Axis) -> float:
+    return 1.0 if axis.outputs > _MOST_PIXELS else float(np.diff(axis.taps_inside()).mean()) / axis.taps
+
+
+def inside(axes: Sequence[Axis], windows: View, runs: View, weights: np.ndarray) -> Inside | None:
+    """`windows` ends in [*taps, depth], and `runs` is the same with what is contiguous merged.
+
+    Nothing, unless the padding adds exactly nothing to the sums, and is worth avoiding.
+    """
+    first, outputs = len(windows.shape) - len(axes) - 1, [axis.outputs for axis in axes]
+    if windows.zero or runs.shape[-1] < _FEWEST_PRODUCTS or math.prod(outputs) > _MOST_PIXELS:
+        return None
+    tables, share = [], 1.0
+    long = [place for place, axis in enumerate(axes) if axis.taps > 1]
+    for place, run in zip(long, runs.axes[first:-1], strict=False):
+        if run != windows.axes[first + place] or (part := share_inside(axes[place])) > 1 - _WORTH_SKIPPING:
+            break
+        taps = axes[place].taps_inside()
+        taps[:, 0] = np.minimum(taps[:, 0], axes[place].taps - 1)  # A loop has at least one turn.
+        tables.append(np.broadcast_to(taps.reshape(-1, *[1] * (len(axes) - 1 - place), 2), (*outputs, 2)))
+        share *= part
+    if not tables or (weights.dtype == F32 and not np.isfinite(weights).all()):
+        return None
+    return Inside(np.stack(tables, -2), share)
