@@ -134,11 +134,16 @@ def folded_integers(s):
     return folded(s, "int8")
 
 
-@family(9, "rows of padding skipped", "columns of padding skipped")
+@family(
+    12,
+    "rows of padding skipped",
+    "columns of padding skipped",
+    more=lambda target: [target.bytes and "a bias for each tap"],
+)
 def mostly_padding(s):
     """Small images, and windows that may miss them altogether."""
-    shape, kind = (s.pick(1, 2), s.up_to(9), s.edge(17), s.pick(32, 37)), s.turn("float32", "float32", "int8")
-    x = s.b.input("x", shape, kind, **({"scale": 0.01, "zero_point": -128} if kind == "int8" else {}))
+    shape = (s.pick(1, 2), s.up_to(9), s.edge(17), s.pick(32, 37))
+    x = s.fed(shape, s.turn("float32", "int8", "uint8"))
     filters = (s.edge(33, 7), s.pick(1, 2, 3, 3, 5), s.pick(1, 3, 3, 4), shape[3])
     if s.number % 4 == 3:
         return s.layer("transpose_conv2d", x, filters, stride=s.pick(1, 2), padding="VALID")
@@ -291,6 +296,12 @@ def float_depthwise(s):
         rows, columns, channels = s.turn((3, 16, 624), (30, 3, 11))
     x = s.fed((s.pick(1, 2), rows, columns, channels), "float32")
     return s.layer("depthwise_conv2d", x, (1, *taps, channels), **options)
+
+
+@family(3, "stencil along rows")
+def widely_dilated(s):
+    x = s.fed((1, s.up_to(33, 20), s.up_to(40, 20), s.edge(65, 15)), "float32")
+    return s.layer("depthwise_conv2d", x, (1, 3, 3, x.shape[3]), dilation=s.turn(7, 12, 18), padding="SAME")
 
 
 @family(4, "turned ring", "one-row ring")

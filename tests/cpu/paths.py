@@ -30,8 +30,9 @@ def _flags(kernel, views, target):
         yield "folded with an odd step", contraction.missing
         yield "folded at run time", product.fold > 1 and not contraction.padded
         yield "folded integers", product.fold > 1 and product.sums.kind == "i"
-        yield "rows of padding skipped", contraction.bounded
-        yield "columns of padding skipped", contraction.bounded > 1
+        yield "rows of padding skipped", contraction.bounds.axes
+        yield "columns of padding skipped", contraction.bounds.axes > 1
+        yield "a bias for each tap", contraction.corrected
         yield "small bytes", product.budget
         yield "overflow", contraction.extras
         yield "sparse steps", contraction.sparse
@@ -48,6 +49,7 @@ def _flags(kernel, views, target):
         yield "turned ring", 0 < views[-1].strides[2] < views[-1].strides[3] or views[-1].shape[2] == 1
     if isinstance(kernel, Stencil):
         yield "stencil", True
+        yield "stencil along rows", not kernel.goes_down and kernel.rows.taps > 1
         yield "stencil in blocks", views[-1].shape[1] > 1
         yield "turned stencil", 0 < views[-1].strides[2] < views[-1].strides[3]
     if isinstance(kernel, Transform):

@@ -216,6 +216,16 @@ def test_sparse_images_and_zero_margins_stay_on_the_fast_path(verdicts, size):
     assert verdicts.tolist() == [192, 1]
 
 
+@pytest.mark.parametrize("size", [17, 18, 19])
+@pytest.mark.parametrize(("taps", "tile"), [((1, 7), (1, 4)), ((7, 1), (4, 1))])
+def test_the_edge_of_an_image_stays_on_the_fast_path_of_a_long_filter(verdicts, taps, tile, size):
+    graph = convolution(shape := (1, size, size, 16), filters((16, *taps, 16)))
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    assert_unspoiled(tiled(graph, tile, RUNNABLE[-1]).run(x)[0], graph, x)
+    assert verdicts[0] > 0
+    assert verdicts[1] == 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet18_224_fp16", "mlperf_resnet8_fp32"])
 def test_photos_stay_on_the_fast_path(verdicts, name):

@@ -136,6 +136,8 @@ def banded(
     cycles = best.cycles
     for launch, axis in zip(run, chain.axes, strict=True):
         cycles += sum(costs.crossing(view, axis) for view in launch.views if view.buffer not in inner)
+        if launch.views[-1].buffer not in inner:
+            cycles += costs.contention(launch.views[-1], axis)
     return best._replace(cycles=cycles)
 
 

@@ -18,6 +18,7 @@ _CALL, _TASK, _STAGE, _SHARE = 25, 300, 4_000, 500  # Cycles of overhead.
 # Bytes a cycle, for buffers up to so large. They overstate the wait, which arithmetic mostly hides.
 _BANDWIDTHS = ((24 << 10, 256), (256 << 10, 64), (8 << 20, 20), (math.inf, 8))
 _CROSSING = 0.3  # Cycles for a byte to go from one core's cache to another's.
+_CONTENDED, _LINE = 3.0, 64  # Cycles for a byte whose line two cores write at once, and a line's bytes.
 _OWN_CACHE = 1 << 20  # Bytes. What does not fit there is as far from every core.
 _MOST_SHARES = 2048
 
@@ -91,6 +92,13 @@ class Costs:
         # If the shared axis spans most of the buffer, it is the rows, and each thread reads what it wrote.
         by_rows = view.shape[axis] * view.strides[axis] * view.dtype.itemsize > (high - low) * 0.6
         return 0.0 if by_rows else 2 * foreign / threads
+
+    def contention(self, out: View, axis: int) -> float:
+        """Cycles lost if threads share out an output's axis so finely that they write the same lines."""
+        if self.threads == 1 or out.buffer.local:
+            return 0.0
+        run = out.shape[axis] * abs(out.strides[axis]) * out.dtype.itemsize / self.threads
+        return _CONTENDED * out.footprint() if run < _LINE else 0.0
 
     def elapsed(self, each: float, tasks: int, uneven: bool = False) -> float:
         """Cycles until a batch ends, where one task takes `each`.

@@ -88,6 +88,8 @@ class TaskCutter:
         for axis, size in cuts:
             piece, tasks = cut(piece, axis, size), tasks * ceiling(launch.views[-1].shape[axis], size)
         crossing = sum(self.costs.crossing(view, cuts[0][0] if tasks > 1 else None) for view in launch.views)
+        if tasks > 1:
+            crossing += self.costs.contention(launch.views[-1], cuts[0][0])
         return (
             self.costs.elapsed(
                 self.costs.call(piece), tasks, any(cuts_live(launch, axis) for axis, _ in cuts)

@@ -138,12 +138,22 @@ def _overlap(axes: Sequence[Axis]) -> float:
 def pool(low: Lowering, node: Node) -> None:
     x, y, axes, activation = node.input(0), node.output, WindowNode.of(node).axes, terms.activation(node)
     patches = windows(low.view(x), axes)
-    if node.operator == "MAX_POOL_2D" and _overlap(axes) >= _SEPARATED:
-        # The greatest of each row of a window serves all the windows that hold that row.
+    plain = x.dtype.kind != "f" and not _leveled(x)
+
+    def total(patches: View) -> Folded:
+        term = apply(steps.level, patches, zero=0) if plain else patches
+        return _total(low, term, x, patches.shape, (4, 5), plain)
+
+    if _overlap(axes) >= _SEPARATED and (node.operator == "MAX_POOL_2D" or x.dtype == F32):
+        # What each row of a window comes to serves all the windows that hold that row.
         image, (rows, columns) = low.view(x), axes
         lines = windows(image, (rows._replace(outputs=rows.reach, taps=1, stride=1), columns))
-        greatest = _extreme(low, lines, x, lines.shape, (4, 5), "maximum")
-        image = low.temporary(greatest, lines.shape[:4], image.dtype, image.zero)
+        folded = (
+            _extreme(low, lines, x, lines.shape, (4, 5), "maximum")
+            if node.operator == "MAX_POOL_2D"
+            else total(lines)
+        )
+        image = low.temporary(folded, lines.shape[:4], image.dtype, image.zero)
         patches = windows(image, (rows, columns._replace(taps=1, stride=1)))
     if node.operator == "MAX_POOL_2D" and WindowNode.of(node).rectified and not low.target.exact_extremes:
         sizes = Folded(low, apply(steps.size_bits, patches), patches.shape, (4, 5), "maximum", I32)
@@ -151,16 +161,9 @@ def pool(low: Lowering, node: Node) -> None:
     elif node.operator == "MAX_POOL_2D":
         result = _extreme(low, patches, x, patches.shape, (4, 5), "maximum")
     else:
-        starts = [np.arange(axis.outputs) * axis.stride - axis.before for axis in axes]
-        inside = [
-            np.minimum(s + axis.taps, axis.size) - np.maximum(s, 0)
-            for s, axis in zip(starts, axes, strict=True)
-        ]
+        inside = [np.diff(axis.taps_inside())[:, 0].astype(I64) for axis in axes]
         counts = np.outer(*(each[:1] if (each == each[0]).all() else each for each in inside))[:, :, None]
-        plain = x.dtype.kind != "f" and not _leveled(x)
-        result = _total(
-            low, apply(steps.level, patches, zero=0) if plain else patches, x, patches.shape, (4, 5), plain
-        )
+        result = total(patches)
         if x.dtype.kind == "f":
             result = apply(steps.divide, result, low.constant(counts.astype(F32), shape=y.shape))
         else:

@@ -38,6 +38,11 @@ def verdict_words(down: Side, across: Side) -> int:
     return ceiling(1 + down.span * across.outputs, 16) * 16
 
 
+def is_rough(side: Side) -> bool:
+    """The longest scheme rounds twice as much as the others, even where one value stands alone."""
+    return side.points > _GENTLE_POINTS
+
+
 def _centres(side: Side) -> range:
     """Places along an axis of a tile such that every window holds one."""
     return range(side.span // 2 - (side.outputs > 1), side.span // 2 + 1)
@@ -120,8 +125,7 @@ class Surveying(Evaluating):
         windows = functools.reduce(v.maximum, shifted)
         halving = windows.padded(1 << (windows.lanes - 1).bit_length())
         largest, empty = v.across([halving], v.maximum).part(0, 1), windows == 0
-        # The longest scheme rounds twice as much as the others, even where one value stands alone.
-        rough = max(side.points for side in self.sides) > _GENTLE_POINTS
+        rough = any(map(is_rough, self.sides))
         felt = largest + (rough << 23)
         spoiled = v.any(~empty & (windows < felt - _SPREAD)) | (largest > _HUGE)
         spoiled |= v.any(((central != 0) | rough) & (central < felt - _CENTRAL_SPREAD))

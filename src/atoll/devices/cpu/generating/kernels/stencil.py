@@ -2,14 +2,16 @@
 
 A strip of a few columns goes down the image, so its last rows are still in the nearest cache. Nothing is
 padded: a table says which rows of each window are inside, and the strips at the sides have code of their own.
+Where going down would find nothing in the cache, the strips of one row follow each other instead.
 """
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,9 +28,10 @@ from atoll.operators.geometry import Axis
 
 _COLUMN, _CHANNEL = 3, 4  # Of the outputs. The input has the window's rows before these.
 _MOST_COLUMNS = 8
-_MOST_COPIES = 4  # Of a strip's code.
+_MOST_COPIES = 5  # Of a strip's code.
 _LINE, _WAY, _WAYS = 64, 4096, 8  # A usual nearest cache: the bytes of a line and of a way, and its ways.
 _ARRIVING = 1.2  # Cycles that a new vector of the input takes to come from the second cache.
+_CLOSE_ROWS = 6  # With a larger dilation, a row has left the nearest cache before it is read again.
 _MOST_FETCHED = 48  # Channels.
 
 
@@ -44,6 +47,7 @@ class Stencil(Kernel):
     columns: Axis
     width: int
     last: Recipe
+    goes_down: bool = True  # Or else along each row in turn.
     stops_early = True
 
     @property
@@ -60,37 +64,42 @@ class Stencil(Kernel):
         sizes = range(min(count, _MOST_COLUMNS), 0, -1)
         return min(sizes, key=lambda size: ceiling(count, size) * (max(size, 7) + 1))
 
-    def _inside(self, start: int, size: int) -> tuple[int, int]:
-        """The input columns that exist, of those that a strip spans, counted from its first."""
-        columns = self.columns
-        first, span = start * columns.stride - columns.before, (size - 1) * columns.stride + columns.span
-        return max(-first, 0), min(columns.size - first, span)
+    def _places(self) -> list[int]:
+        """The input columns that a strip reads, counted from its first."""
+        stride, dilation = self.columns.stride, self.columns.dilation
+        return sorted(
+            {x * stride + tap * dilation for x in range(self._strip()) for tap in range(self.columns.taps)}
+        )
 
-    def _runs(self) -> dict[tuple[int, int], list[int]]:
+    def _inside(self, start: int, places: Sequence[int]) -> tuple[int, ...]:
+        """Those of a strip's places that exist."""
+        first = start * self.columns.stride - self.columns.before
+        return tuple(places[bisect_left(places, -first) : bisect_left(places, self.columns.size - first)])
+
+    def _runs(self) -> dict[tuple[int, ...], list[int]]:
         """The starts of the strips that have the same `_inside`."""
-        count, size = self.columns.outputs, self._strip()
-        runs: dict[tuple[int, int], list[int]] = {}
+        count, size, places = self.columns.outputs, self._strip(), self._places()
+        runs: dict[tuple[int, ...], list[int]] = {}
         for start in range(0, count, size):
-            runs.setdefault(self._inside(min(start, count - size), size), []).append(start)
+            runs.setdefault(self._inside(min(start, count - size), places), []).append(start)
         return runs
 
     def tile_offsets(self, row: int, column: int) -> set[int]:
         """Where the inputs of one tile lie, if rows and columns are so far apart."""
-        rows, columns = self.rows, self.columns
-        places = {
-            x * columns.stride + tap * columns.dilation
-            for x in range(self._strip())
-            for tap in range(columns.taps)
-        }
+        rows, places = self.rows, self._places()
         return {tap * rows.dilation * row + place * column for tap in range(rows.taps) for place in places}
 
-    def suits(self, target: type[Vectors], row_bytes: int, column_bytes: int) -> bool:
-        """Whether its weights fit the registers, its code is short and no input evicts another."""
+    def arranged(self, target: type[Vectors], row_bytes: int, column_bytes: int) -> Stencil | None:
+        """In the order that suits the image, if its weights fit the registers and its code is short."""
         if self.columns.taps + _MOST_COLUMNS >= target.registers or len(self._runs()) > _MOST_COPIES:
-            return False
+            return None
+        if not np.diff(self.rows.taps_inside()).all():
+            return None
         lines = {offset // _LINE for offset in self.tile_offsets(row_bytes, column_bytes)}
-        sets = Counter(line % (_WAY // _LINE) for line in lines)
-        return max(sets.values()) <= _WAYS and bool(np.diff(self.rows.taps_inside()).all())
+        evicts = max(Counter(line % (_WAY // _LINE) for line in lines).values()) > _WAYS
+        if self.rows.taps > 1 and self.rows.dilation <= _CLOSE_ROWS and not evicts:
+            return self
+        return None if self.rows.taps > 1 and self.rows.dilation == 1 else replace(self, goes_down=False)
 
     def cycles(self, target: type[Vectors], views: Sequence[View]) -> float:
         images, blocks, outputs = views[-1].shape[:3]
@@ -103,7 +112,7 @@ class Stencil(Kernel):
     def multiplies_floats(self, operands: Sequence[Operand]) -> bool:
         return True
 
-    def _strips(self, v: Vectors, end: Index | None) -> Iterator[tuple[Index, tuple[int, int]]]:
+    def _strips(self, v: Vectors, end: Index | None) -> Iterator[tuple[Index, tuple[int, ...]]]:
         """Each one's start and `_inside`, once for each run of strips that are alike."""
         count, size = self.columns.outputs, self._strip()
         for inside, starts in self._runs().items():
@@ -115,16 +124,17 @@ class Stencil(Kernel):
 
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
         shape, size = list(map(operands[-1].end, range(3))), self._strip()
-        with v.loops(shape[:2]) as block:
+        outer = 2 if self.goes_down else 3
+        with v.loops(shape[:outer]) as block:
             for start, inside in self._strips(v, operands[-1].stops.get(_COLUMN)):
-                with v.loops(shape[2:3]) as row:
+                with v.loops(shape[outer:]) as row:
                     image, taps, *others = (operand.at((*block.index, *row.index)) for operand in operands)
                     top, bottom = taps.pointer[0].to(I64), taps.pointer[1].to(I64)
                     for first, count in v.tiles(self.width, v.lanes):
                         weights, initial, *last = (each.at((0, 0, 0, start, first)) for each in others)
                         patch = Patch(v, _CHANNEL, [VectorSite(((_COLUMN, x),), count) for x in range(size)])
                         column = start * self.columns.stride - self.columns.before
-                        if image.strides[_COLUMN + 1] == self.width <= _MOST_FETCHED and self.rows.taps > 1:
+                        if image.strides[_COLUMN + 1] == self.width <= _MOST_FETCHED and self.goes_down:
                             self._fetch(v, image.at((0, 0, 0, self.rows.span, column, first)), size)
                         with v.loop(bottom, patch.load(initial), top) as loop:
                             tap = v.hidden(loop.index)
@@ -146,12 +156,12 @@ class Stencil(Kernel):
         sums: list[Value],
         line: Operand,
         weights: Operand,
-        inside: tuple[int, int],
+        inside: tuple[int, ...],
         used: int,
     ) -> list[Value]:
         columns, sums = self.columns, list(sums)
         held = [(weights.pointer + tap * weights.strides[-1]).load(v.lanes) for tap in range(columns.taps)]
-        for place in range(*inside):
+        for place in inside:
             uses = [divmod(place - tap * columns.dilation, columns.stride) for tap in range(columns.taps)]
             value = (line.pointer + place * line.strides[_COLUMN + 1]).load(used).padded(v.lanes)
             for weight, (x, between) in zip(held, uses, strict=True):

@@ -57,6 +57,17 @@ class Pass(NamedTuple):
     total: Index
 
 
+class Bounds(NamedTuple):
+    """Loops over the taps that pass over those on padding."""
+
+    axes: int = 0  # The first so many.
+    share: float = 1.0  # Of the taps, which they leave.
+    slack: float = 0.0  # What each row that a tile gains adds to those, as a share of them.
+
+
+_NO_BOUNDS = Bounds()
+
+
 class Fetch(NamedTuple):
     """Memory to bring into a cache, so many bytes at each step."""
 
@@ -75,7 +86,8 @@ class Contraction:
     - the sums' initial values;
     - with `extras`: weights for more steps, then how many there are and each one's offset into the inputs;
     - with `probes`: the total of each row's inputs;
-    - if `bounded`: for so many of the first axes of `taps`, the first that is not on padding, and their end.
+    - if `corrected`: for each tap along the bounded axes, what to add to the sums with it;
+    - with `bounds`: for each of those axes, the first tap that is not on padding, and their end.
     """
 
     product: Multiplier
@@ -89,12 +101,12 @@ class Contraction:
     careful: bool = False  # Whether it looks at each weight to see. That is slow, and seldom needed.
     nibbles: bool = False  # Whether two steps share their bytes, as `packing.paired` leaves them.
     missing: int = 0  # Words that a run's last step must not read, if its product folds.
-    bounded: int = 0
-    share: float = 1.0  # Of the taps, which the bounds leave.
+    bounds: Bounds = _NO_BOUNDS
+    corrected: bool = False  # Whether the padding is stored as other than 0, so that each tap has a bias.
 
     @property
     def operands(self) -> int:
-        return 3 + 2 * self.extras + self.probes + bool(self.bounded)
+        return 3 + 2 * self.extras + self.probes + self.corrected + bool(self.bounds.axes)
 
     @property
     def probes(self) -> bool:
@@ -111,8 +123,10 @@ class Contraction:
 
     def rows(self, target: type[Vectors], count: int) -> Rows:
         """The best way to cover so many rows."""
-        depth = math.ceil(self.depth * self.share)
-        return best_rows(target, self.product, count, self.vectors(target.lanes), depth, self.nibbles)
+        depth = math.ceil(self.depth * self.bounds.share)
+        return best_rows(
+            target, self.product, count, self.vectors(target.lanes), depth, self.nibbles, self.bounds.slack
+        )
 
     def accumulate(
         self,
@@ -128,14 +142,21 @@ class Contraction:
         patch, vectors = self.patch(v, axis, channel, rows), self.vectors(v.lanes)
         if not self.careful and _registers(self.product, rows, vectors, self.nibbles) + _SPARE > v.registers:
             v.vacate()
-        folds = self.product.fold > 1
-        sums = (
-            [v.constant(0, self.product.sums, v.lanes)] * (rows * vectors) if folds else patch.load(initial)
-        )
+        folds, (starts, stops) = self.product.fold > 1, self._taps(operands[self.operands - 1], axis, rows)
+
+        def firsts() -> list[Value]:
+            if not self.corrected:
+                return patch.load(initial)
+            row = self.patch(v, axis, channel, 1)
+            with v.loops(stops[: len(starts)], row.load(initial), starts=starts) as tap:
+                more = row.load(operands[self.operands - 2].at([*[0] * (channel + 1), *tap.index]))
+                tap.values = [a + b for a, b in zip(tap.values, more, strict=True)]
+            return tap.values * rows
+
+        sums = [v.constant(0, self.product.sums, v.lanes)] * (rows * vectors) if folds else firsts()
         if not self.sparse:
             zeros = [NIBBLE_ZERO] * vectors * self.nibbles
             end = operands[-1].stops.get(len(inputs.shape) - 1) if operands[-1].inner_ends() else None
-            starts, stops = self._taps(v, operands[self.operands - 1], axis, rows)
             with v.loops(stops, sums, starts=starts) as tap:
                 x, w = (each.at([*[0] * (channel + 1), *tap.index]) for each in (inputs, weights))
                 fetch = ahead and self.fetch(v, weights, channel, ahead, tap.index)
@@ -143,7 +164,7 @@ class Contraction:
         if folds:
             lines = (sums[start : start + vectors] for start in range(0, len(sums), vectors))
             totals = [total for line in lines for total in _unfolded(line, self.product.fold)]
-            sums = [total + first for total, first in zip(totals, patch.load(initial), strict=True)]
+            sums = [total + first for total, first in zip(totals, firsts(), strict=True)]
         if self.extras:
             more, offsets = operands[3], operands[4].pointer
             with v.loop(offsets[0].to(I64), sums) as loop:
@@ -169,11 +190,11 @@ class Contraction:
             sums = v.amended(_any_nan(v, sums), sums, lambda: again()[1])
         return patch, sums
 
-    def _taps(self, v: Vectors, bounds: Operand, axis: int, rows: int) -> tuple[list[Index], list[Index]]:
+    def _taps(self, bounds: Operand, axis: int, rows: int) -> tuple[list[Index], list[Index]]:
         """Where each loop over the taps starts and stops. Later rows need earlier taps."""
         starts: list[Index] = []
         stops: list[Index] = list(self.taps)
-        for place in range(self.bounded):
+        for place in range(self.bounds.axes):
             starts.append(bounds.pointer[(rows - 1) * bounds.strides[axis] + 2 * place].to(I64))
             stops[place] = bounds.pointer[2 * place + 1].to(I64)
         return starts, stops
@@ -337,7 +358,7 @@ def _any_nan(v: Vectors, values: list[Value]) -> Value:
 
 
 def _tile_cycles(
-    target: type[Vectors], product: Multiplier, rows: int, vectors: int, depth: int, nibbles: bool
+    target: type[Vectors], product: Multiplier, rows: int, vectors: int, depth: float, nibbles: bool
 ) -> float:
     """A step makes `rows * vectors` products from `rows + vectors` loads, so square tiles load least.
 
@@ -367,7 +388,13 @@ def _registers(product: Multiplier, rows: int, vectors: int, nibbles: bool) -> i
 
 @functools.lru_cache(maxsize=8192)
 def best_rows(
-    target: type[Vectors], product: Multiplier, count: int, vectors: int, depth: int, nibbles: bool = False
+    target: type[Vectors],
+    product: Multiplier,
+    count: int,
+    vectors: int,
+    depth: int,
+    nibbles: bool = False,
+    slack: float = 0.0,
 ) -> Rows:
     """Rows that whole tiles leave over take either one more, which overlaps, or a shorter one."""
     choices = [Rows(math.inf, 1, False)]
@@ -376,10 +403,11 @@ def best_rows(
     ):
         if _registers(product, size, vectors, nibbles) > target.registers:
             continue
-        tile, rest = _tile_cycles(target, product, size, vectors, depth, nibbles), count % size
+        steps = depth * (1 + slack * (size - 1))
+        tile, rest = _tile_cycles(target, product, size, vectors, steps, nibbles), count % size
         choices.append(Rows(ceiling(count, size) * tile, size, True))
         if rest:
-            exact = count // size * tile + _tile_cycles(target, product, rest, vectors, depth, nibbles)
+            exact = count // size * tile + _tile_cycles(target, product, rest, vectors, steps, nibbles)
             choices.append(Rows(exact * (1 + _OVERLAP_WASTE), size, False))
     return min(choices, key=lambda rows: rows.cycles)
 

@@ -62,15 +62,16 @@ class Ring(Producer):
         if isinstance(before, Sums) and isinstance(before.weights, Weights):
             sums = before if before.shape == (*x.shape[:3], 1, self.channels) else None
         apart = sums.plan().cycles + _STORING * x.size / target.lanes if sums else 0.0
-        choices = []
+        choices: list[tuple[float, bool, Depthwise, Sums | None, list[Blocks], Stencil | None]] = []
         # The kernel wants long rows, and a signal or a spectrogram often has its length in its columns.
         for turned in (False, True)[: 1 + (x.shape[2] < min(x.shape[1], _SHORT_ROW))]:
             kernel = self._kernel(layer, *(axes[::-1] if turned else axes))
             for fused in dict.fromkeys((None, sums)):
                 cycles, blocks = self._plan(kernel, fused)
-                choices.append((cycles + (0 if fused else apart), turned, kernel, fused, blocks, False))
+                choices.append((cycles + (0 if fused else apart), turned, kernel, fused, blocks, None))
             if direct := self._direct_plan(layer, kernel, turned):
-                choices.append((direct.cycles + apart, turned, kernel, None, direct.parts, True))
+                stencil, (cycles, blocks) = direct
+                choices.append((cycles + apart, turned, kernel, None, blocks, stencil))
         _, self.turned, self.kernel, fused, self.blocks, self.direct = min(
             choices, key=lambda choice: choice[0]
         )
@@ -82,7 +83,8 @@ class Ring(Producer):
             feed = low.dense(low.view(x).inserted(4, self.channels // x.shape[3]))
         self.sums = producer(feed)
         self.feed = flatten(low.fitted(feed, self.shape))
-        self.direct = self.direct and self.feed[1][0].strides[3] == 1
+        if self.direct and self.feed[1][0].strides[3] != 1:
+            self.direct = None
 
     def _kernel(self, layer: CpuLayer, rows: Axis, columns: Axis) -> Depthwise:
         """All but its block's width and its recipes."""
@@ -118,21 +120,21 @@ class Ring(Producer):
 
         return best_blocks(self.channels, target.lanes, cycles)
 
-    def _direct_plan(self, layer: CpuLayer, ring: Depthwise, turned: bool) -> Blocking | None:
+    def _direct_plan(self, layer: CpuLayer, ring: Depthwise, turned: bool) -> tuple[Stencil, Blocking] | None:
         """For `Stencil`, if the input is floats in memory. It skips the padding."""
         x, target, (images, _, columns, channels) = layer.x, self.low.target, self.shape
         stored = self.low.pending(x) or isinstance(self.low.values.get(x), View)
         if x.dtype != F32 or not stored or not np.isfinite(self.weights.values).all():
             return None
-        kernel, pixel = Stencil(3, ring.rows, ring.columns, channels, _NO_STEPS), channels * F32.itemsize
-        if not kernel.suits(target, *(columns * pixel, pixel)[:: -1 if turned else 1]):
+        outline, pixel = Stencil(3, ring.rows, ring.columns, channels, _NO_STEPS), channels * F32.itemsize
+        if not (kernel := outline.arranged(target, *(columns * pixel, pixel)[:: -1 if turned else 1])):
             return None
         # The widest equal blocks whose tile of inputs the nearest cache keeps for the next row.
         most = _NEAR_BYTES // (len(kernel.tile_offsets(columns, 1)) * F32.itemsize)
         widths = [width for width in range(2 * target.lanes, most + 1, target.lanes) if channels % width == 0]
-        width = max(widths) if widths and channels > most else channels
+        width = max(widths) if widths and channels > most and kernel.goes_down else channels
         out = View(Storage(0), F32, (images, 1, ring.rows.outputs), ())
-        return Blocking(kernel.cycles(target, [out]), [Blocks(0, channels // width, width)])
+        return kernel, Blocking(kernel.cycles(target, [out]), [Blocks(0, channels // width, width)])
 
     def emit(self, expression: Term, out: View) -> None:
         rows, columns = self.kernel.rows, self.kernel.columns
@@ -172,7 +174,7 @@ class Ring(Producer):
         outputs = [self._ordered(view.blocks(3, *blocks)) for view in views]
         inputs = [windows(self._ordered(view)) for view in sources]
         if self.direct:
-            stencil = Stencil(3, rows, kernel.columns, blocks.width, last)
+            stencil = replace(self.direct, width=blocks.width, last=last)
             taps = low.constant(rows.taps_inside(), shape=(*free, 2))
             return low.launch(stencil, [*inputs, taps, *constants, *outputs])
         tops = low.constant(np.arange(rows.outputs, dtype=I32) * rows.stride - rows.before, shape=free)

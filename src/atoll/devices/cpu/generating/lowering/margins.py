@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from atoll.devices.cpu.generating.kernels.tile import Bounds
 from atoll.devices.fusion.language import F32
 from atoll.devices.fusion.views import View
+from atoll.graph import Shape
 from atoll.operators.geometry import Axis
 
 _WORTH_SKIPPING = 0.04  # Of the taps along one axis.
 _FEWEST_PRODUCTS = 32  # In a tap. A shorter one gains less than a loop of unknown length loses.
+_CROSSING = 0.7  # The share of a tile's rows that then take a tap in vain.
 _MOST_PIXELS = 1 << 16
 
 
@@ -21,7 +24,7 @@ class Inside(NamedTuple):
     """For each of the first few tap axes, the taps that a pixel needs."""
 
     table: np.ndarray  # [*pixels, axis, first and end]
-    share: float  # Of all the taps.
+    bounds: Bounds
 
 
 def share_inside(axis: Axis) -> float:
@@ -31,12 +34,12 @@ def share_inside(axis: Axis) -> float:
 def inside(axes: Sequence[Axis], windows: View, runs: View, weights: np.ndarray) -> Inside | None:
     """`windows` ends in [*taps, depth], and `runs` is the same with what is contiguous merged.
 
-    Nothing, unless the padding adds exactly nothing to the sums, and is worth avoiding.
+    Nothing, unless the padding is worth avoiding, and would add exactly nothing to real sums.
     """
     first, outputs = len(windows.shape) - len(axes) - 1, [axis.outputs for axis in axes]
-    if windows.zero or runs.shape[-1] < _FEWEST_PRODUCTS or math.prod(outputs) > _MOST_PIXELS:
+    if runs.shape[-1] < _FEWEST_PRODUCTS or math.prod(outputs) > _MOST_PIXELS:
         return None
-    tables, share = [], 1.0
+    tables, share, slack = [], 1.0, 0.0
     long = [place for place, axis in enumerate(axes) if axis.taps > 1]
     for place, run in zip(long, runs.axes[first:-1], strict=False):
         if run != windows.axes[first + place] or (part := share_inside(axes[place])) > 1 - _WORTH_SKIPPING:
@@ -45,6 +48,23 @@ def inside(axes: Sequence[Axis], windows: View, runs: View, weights: np.ndarray)
         taps[:, 0] = np.minimum(taps[:, 0], axes[place].taps - 1)  # A loop has at least one turn.
         tables.append(np.broadcast_to(taps.reshape(-1, *[1] * (len(axes) - 1 - place), 2), (*outputs, 2)))
         share *= part
+        if (
+            place == len(axes) - 1
+        ):  # Tiles lie along this axis, and one that crosses a bound takes both sides' taps.
+            slack = (
+                _CROSSING
+                * (axes[place].taps - 1)
+                / (axes[place].taps * axes[place].outputs * max(part, _WORTH_SKIPPING))
+            )
     if not tables or (weights.dtype == F32 and not np.isfinite(weights).all()):
         return None
-    return Inside(np.stack(tables, -2), share)
+    return Inside(np.stack(tables, -2), Bounds(len(tables), share, slack))
+
+
+def tap_biases(packed: np.ndarray, zero: int, taps: Shape, width: int) -> np.ndarray:
+    """What the inputs' zero point takes off the sums at each of the first few axes' taps.
+
+    From weights in tile order, it gives [group, block, *taps, channel].
+    """
+    totals = packed.sum((3, 5), np.int64)[..., :width]
+    return -zero * totals.reshape(*totals.shape[:2], *taps, -1, width).sum(-2)

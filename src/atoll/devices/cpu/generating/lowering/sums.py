@@ -14,7 +14,7 @@ import numpy as np
 from atoll.devices.cpu.generating.kernels.dot import Dot
 from atoll.devices.cpu.generating.kernels.tile import NIBBLE_ZERO, USUAL_ROWS, Contraction, best_fold
 from atoll.devices.cpu.generating.lowering import overflow
-from atoll.devices.cpu.generating.lowering.margins import Inside
+from atoll.devices.cpu.generating.lowering.margins import Inside, tap_biases
 from atoll.devices.cpu.generating.lowering.packing import fits, in_tile_order, paired, whole_vectors
 from atoll.devices.cpu.generating.targets import Multiplier
 from atoll.devices.fusion.expressions import Producer, Term, flatten
@@ -134,9 +134,7 @@ class Sums(Producer):
         plain = Contraction(
             self.product, self.taps, steps, width, constant, holes=self.holes, nibbles=self._nibbles
         )
-        if self.inside is None:
-            return plain
-        return replace(plain, bounded=self.inside.table.shape[-2], share=self.inside.share)
+        return replace(plain, bounds=self.inside.bounds) if self.inside else plain
 
     def plan(self, *others: View) -> Blocking:
         """Its cycles and its blocks, with rows along the best axis that it and other operands allow."""
@@ -211,7 +209,7 @@ class Sums(Producer):
         if contraction.probes:
             totals = self.low.once((self.inputs, "totals"), self._totals)
             operands.append(totals.inserted(self.rank + 1, blocks.number, blocks.width))
-        if contraction.bounded:
+        if contraction.bounds.axes:
             operands.append(self._bounds.inserted(self.rank, groups, blocks.number, blocks.width))
         return contraction, operands
 
@@ -295,9 +293,8 @@ class Sums(Producer):
         low, product, groups = self.low, self.product, len(weights.values)
         values = whole_vectors(weights.values, blocks, low.target.lanes)
         bias = whole_vectors(weights.bias, blocks, 1)
-        if (
-            self.inputs.zero
-        ):  # sum((x - zero) * w) = sum(x * w) - zero * sum(w), so the tile reads x as it is.
+        if self.inputs.zero:
+            # sum((x - zero) * w) = sum(x * w) - zero * sum(w), so the tile reads x as it is.
             totals = values[:, :, : blocks.width].sum(tuple(range(3, values.ndim)), np.int64)
             bias = bias - self.inputs.zero * totals
         values = values.reshape(*values.shape[:3], -1, self.depth)
@@ -305,7 +302,7 @@ class Sums(Producer):
         contraction, dtype = self._unfolded(blocks.width), self._storage(packed)
         usual: np.ndarray | None = packed  # What the ordinary steps read, if there are any.
         extras = []
-        if not self.holes and (parts := overflow.split(packed, product)):
+        if parts := None if self.holes else overflow.split(packed, product):
             usual, more, listed = parts
             axes = [*self.inputs.axes[self.rank + 1 : -1], (contraction.steps, product.group)]
             offsets = np.ravel(sum(np.ix_(*(np.arange(size) * stride for size, stride in axes))))
@@ -325,6 +322,15 @@ class Sums(Producer):
             shape = (groups, blocks.number, *self.taps, contraction.steps, -1)
             stored = np.ascontiguousarray(usual, dtype).reshape(shape)
             first = View.constant(stored, name=weights.name, layout="blocked").inserted(2, blocks.width)
+        if self.inputs.zero and (count := contraction.bounds.axes) and usual is not None:
+            by_tap = tap_biases(usual if parts else packed, self.inputs.zero, self.taps[:count], blocks.width)
+            bias, contraction = (
+                bias - by_tap.sum(tuple(range(2, 2 + count))),
+                replace(contraction, corrected=True),
+            )
+            extras.append(
+                low.constant(by_tap.astype(product.sums)).transpose([0, 1, 2 + count, *range(2, 2 + count)])
+            )
         return contraction, [first, low.constant(bias.astype(product.sums)), *extras]
 
     @once

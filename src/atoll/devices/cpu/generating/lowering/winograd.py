@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atoll.devices.cpu.generating.kernels.outliers import Mending, Surveying, verdict_words
+from atoll.devices.cpu.generating.kernels.outliers import Mending, Surveying, is_rough, verdict_words
 from atoll.devices.cpu.generating.kernels.tile import Contraction, best_fold
 from atoll.devices.cpu.generating.kernels.transform import Evaluating, Side, Transform, operations
 from atoll.devices.cpu.generating.lowering.margins import share_inside
@@ -168,18 +168,26 @@ class Winograd(Producer):
         self.sides, self.points = (down, across), (down.points, across.points)
         self.schemes = scheme(down, self.integer), scheme(across, self.integer)
         self.product = self.low.target.shorts if self.integer else self.low.target.floats
-        # A short last tile would keep the kernels out of a band, and so a large image out of the cache.
-        self.long, self.axes = 0 if self.shape[1] > node.tile[0] else 1, list(node.axes)
-        length, size = self.shape[1 + self.long], node.tile[self.long]
-        large = image.size * F32.itemsize > max(_CACHED_BYTES, layer.w.size * F32.itemsize)
-        self.rest = length % size if large and not self.integer and length >= _MANY_TILES * size else 0
-        self.axes[self.long] = self.axes[self.long]._replace(outputs=length - self.rest)
+        self.axes, (self.long, self.rest) = list(node.axes), self._leftover(node)
+        self.axes[self.long] = self.axes[self.long]._replace(outputs=self.shape[1 + self.long] - self.rest)
         whole = [
             _Stretch(0, ceiling(axis.outputs, size), 0, axis.dilation, side.span)
             for axis, size, side in zip(self.axes, node.tile, self.sides, strict=True)
         ]
         self.tiles = self._tiled(image, whole)
         self.counts, self.free = self.tiles.shape[:-3], len(self.tiles.shape) - 3
+
+    def _leftover(self, node: WindowNode) -> tuple[int, int]:
+        """An axis, and how many of its last outputs are better summed directly than by a short tile."""
+        for long, (side, axis, size) in enumerate(zip(self.sides, node.axes, node.tile, strict=True)):
+            # The guard refuses a rough tile whose centre lies on the padding, and its own sums are slow.
+            if is_rough(side) and axis.outputs > size and 0 < axis.outputs % size < size - axis.dilation:
+                return long, axis.outputs % size
+        # A short tile would keep the kernels out of a band, and so a large image out of the cache.
+        long = 0 if self.shape[1] > node.tile[0] else 1
+        length, size = self.shape[1 + long], node.tile[long]
+        large = self.image.size * F32.itemsize > max(_CACHED_BYTES, self.layer.w.size * F32.itemsize)
+        return long, length % size if large and not self.integer and length >= _MANY_TILES * size else 0
 
     def term(self) -> Term:
         scale = math.prod(each.scale for each in self.schemes)
