@@ -57,3 +57,10 @@ def test_taps_that_meet_only_padding_are_dropped():
         graph = checked_passes(b.build(convolve(x, weights, stride=stride, dilation=dilation, **like)))
         dropped += graph.nodes[-1].input(1).size < weights.size
     assert dropped > 20
+
+
+@pytest.mark.parametrize(("taps", "dilation", "kept"), [(3, 24, 1), (3, 19, 3), (10, 12, 4), (2, 50, 1)])
+def test_a_wide_dilation_keeps_only_the_taps_that_reach_the_image(taps, dilation, kept):
+    b, weights = atoll.Builder(), np.random.default_rng(0).normal(size=(2, taps, taps, 2))
+    graph = checked_passes(b.build(b.conv2d(b.input("x", (1, 20, 20, 2)), weights, dilation=dilation)))
+    assert graph.nodes[-1].input(1).shape == (2, kept, kept, 2)

@@ -130,15 +130,16 @@ def _drop_idle_taps(add: Composer, node: Node, private: dict[Tensor, Node]) -> N
     if pad is not None and pad.operator == "PAD" and pad.optional(2) is None and alike(pad.input(0), x):
         around = np.reshape(values(pad.input(1)), (4, 2))
         x = pad.input(0)
-    kept, margins = [slice(None)], [(0, 0)]
+    kept, margins, reaches = [slice(None)], [(0, 0)], []
     for axis, (before, _), size in zip(
         operator_of(node, Conv2D).axes(node), around[1:3], x.shape[1:3], strict=True
     ):
         before += axis.before
         travel = (axis.outputs - 1) * axis.stride
-        first = max(before - travel, 0) // axis.dilation
+        first = min(-(min(travel - before, 0) // axis.dilation), before // axis.dilation, axis.taps - 1)
         last = max(min((before + size - 1) // axis.dilation, axis.taps - 1), first)
         kept.append(slice(first, last + 1))
+        reaches.append(travel + (last - first) * axis.dilation + 1)
         margins.append(
             (before - first * axis.dilation, max(travel + last * axis.dilation + 1 - before - size, 0))
         )
@@ -148,10 +149,7 @@ def _drop_idle_taps(add: Composer, node: Node, private: dict[Tensor, Node]) -> N
         return
     data = np.ascontiguousarray(w.data[tuple(kept)])
     padded = add("PAD", x, np.array([*margins, (0, 0)], np.int32)) if np.any(margins) else x
-    shape, settings = node.output.shape, node.attributes | {"padding": "VALID"}
-    inputs = padded, replace(w, shape=data.shape, data=data), *node.inputs[2:]
-    # Fewer taps may fit in more places than the model has outputs.
-    if add.several(node.operator, *inputs, outputs=[add.like(node.output)], **settings)[0].shape == shape:
-        add.nodes[-1].outputs = node.outputs
-    else:
-        add.nodes.clear()
+    if (shape := (x.shape[0], *reaches, x.shape[3])) != padded.shape:  # Fewer taps may fit in more places.
+        padded = add("SLICE", padded, [0] * 4, list(shape))
+    weights, settings = replace(w, shape=data.shape, data=data), node.attributes | {"padding": "VALID"}
+    add(node.operator, padded, weights, *node.inputs[2:], out=node.output, **settings)

@@ -5,7 +5,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import atoll
 from atoll.devices.cpu.generating import generator
+from atoll.passes.order import specialise
 from tests.cpu.harness import NATIVE, Trial, assert_identical
 from tests.formats.onnx.support import assert_as_peer, floats, parsed, peer, single, whole
 from tests.passes.varying import open_instances, run_unkindly
@@ -32,6 +34,42 @@ def test_attention_over_a_convolution_serves_every_batch_and_length():
     net = assert_as_peer(model, *feeds, cache=False)
     assert [bool(instance.plan.open) for _, instance in net._variants()._kept] == [True]
     assert open_instances(net)[0].shapes == ((8, 4, 64),)
+
+
+@pytest.mark.parametrize(("split", "transposes"), [([0, 2, -1], 2), ([0, 1, -1], 2), ([0, 3, -1], None)])
+def test_groups_are_normalised_with_their_channels_last(split, transposes):
+    """As PyTorch writes it. Three groups of four channels are not whole channels."""
+    model = parsed(
+        """groups (float[batch, 4, rows, 6] x) => (float[batch, 4, rows, 6] y) {
+            before = Conv (x, w)
+            groups = Reshape (before, split)
+            normal = InstanceNormalization (groups, scale, bias)
+            shape = Shape (before)
+            image = Reshape (normal, shape)
+            y = Conv (image, w)
+        }""",
+        w=floats(4, 4, 1, 1),
+        split=np.int64(split),
+        scale=floats(split[1]),
+        bias=floats(split[1]) + 1,
+    )
+    feeds = [{"x": floats(batch, 4, rows, 6) + 3} for batch, rows in [(1, 5), (2, 9), (3, 2)]]
+    net = assert_as_peer(model, *feeds, tolerance=1e-4, cache=False)
+    if transposes:
+        graph = specialise(atoll.load(model.SerializeToString()), input_shapes=[(1, 4, 5, 6)])
+        assert [node.operator for node in graph.nodes].count("TRANSPOSE") == transposes
+        assert open_instances(net)
+
+
+def test_volumes_of_any_size_are_enlarged_by_one_program():
+    model = parsed(
+        """up (float[1, 4, d, h, 3] x) => (float[1, 2, a, b, 6] y) {
+            y = ConvTranspose <strides = [2, 2, 2]> (x, w)
+        }""",
+        w=floats(4, 2, 3, 2, 2),
+    )
+    feeds = [{"x": floats(1, 4, *sizes, 3)} for sizes in [(2, 5), (7, 3), (1, 1), (4, 6)]]
+    assert len(open_instances(assert_as_peer(model, *feeds, cache=False))) == 1
 
 
 def test_a_recipe_that_needs_a_size_as_a_number_gets_a_program_for_each():

@@ -9,7 +9,7 @@ from tests.formats.onnx.support import REFERENCE, Fixed, assert_as_peer, floats,
 IMAGE, SIGNAL, TOKENS = floats(2, 4, 7, 6), floats(2, 4, 11), floats(2, 5, 16)
 BYTES, ROWS = whole(0, 256, 2, 4, 7, 6, dtype="u1"), whole(0, 256, 2, 5, 16, dtype="u1")
 MASK, LENGTHS = np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]], "i4"), np.array([11, 4], "i4")
-STEPS = floats(11, 2, 3)
+STEPS, VOLUME = floats(11, 2, 3), floats(2, 4, 3, 4, 5)
 DILATED = {"kernel_shape": [2], "strides": [3], "dilations": [2], "ceil_mode": 1}
 GRAMS = {"pool_int64s": [1, 3, 0, 2, 1, 1], "ngram_counts": [0, 2], "ngram_indexes": [2, 0, 1, 3]}
 GRAMS |= {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 2}
@@ -87,6 +87,28 @@ FORMS = [
     case("Conv", 11, IMAGE, weights(8, 1, 2, 2), group=4, auto_pad="SAME_LOWER"),
     case("Conv", 11, SIGNAL, weights(3, 4, 3), dilations=[2], pads=[2, 2]),
     case("Conv", 11, floats(1, 4, 3, 4, 5), weights(2, 2, 2, 3, 3), weights(2), group=2, pads=[1] * 6),
+    case(
+        "Conv",
+        11,
+        VOLUME,
+        weights(4, 1, 2, 3, 3),
+        weights(4),
+        group=4,
+        pads=[2, 1, 0, 1, 1, 0],
+        strides=[2, 1, 2],
+        dilations=[3, 1, 1],
+    ),
+    case("Conv", 11, floats(1, 4, 200), weights(4, 1, 87), group=4, pads=[43, 43]),
+    case("ConvTranspose", 11, VOLUME, weights(4, 3, 2, 2, 2), weights(3), strides=[2, 2, 2]),
+    case(
+        "ConvTranspose",
+        11,
+        VOLUME,
+        weights(4, 2, 3, 4, 1),
+        strides=[2, 3, 1],
+        pads=[1, 0, 0, 1, 2, 0],
+        output_padding=[1, 2, 0],
+    ),
     case("ConvTranspose", 11, SIGNAL, weights(4, 3, 8), weights(3), strides=[4], pads=[2, 2]),
     case(
         "ConvTranspose", 11, SIGNAL, weights(4, 1, 3), group=4, strides=[2], pads=[1, 1], output_padding=[1]

@@ -10,6 +10,7 @@ _LOG_SOFTMAX = [f"onnx.{name}" for name in ("ReduceMax", "Sub", "Exp", "ReduceSu
 class Idioms:
     def __init__(self) -> None:
         self._splits: dict[Tensor, Node] = {}
+        self._reshapes: dict[Tensor, Node] = {}
 
     def note(self, nodes: list[Node]) -> None:
         """The last node is new, and is replaced if it ends an idiom. The others are left for dead."""
@@ -22,6 +23,14 @@ class Idioms:
                 nodes[-1] = Node(
                     "onnx.SplitPart", [position, *split.inputs], last.outputs, {**split.attributes}
                 )
+        elif last.operator == "onnx.Reshape" and len(last.operands) == 2:
+            self._reshapes[last.output] = last
+        elif last.operator == "onnx.InstanceNormalization" and (reshape := self._reshapes.get(last.input(0))):
+            inputs, attributes = (
+                [*reshape.inputs, *last.inputs[1:]],
+                {**reshape.attributes, **last.attributes},
+            )
+            nodes[-1] = Node("onnx.ReshapedInstanceNormalization", inputs, last.outputs, attributes)
         elif last.operator == "onnx.Sub":
             _gather_log_softmax(nodes)
 

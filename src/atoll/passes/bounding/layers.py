@@ -70,6 +70,10 @@ def _spans(window: Windowed, taps: Sequence[int]) -> list[tuple[int, int]]:
     return [(stride, (count - 1) * dilation + 1) for stride, count, dilation in zip(*parts, strict=True)]
 
 
+def _taps(weights: Padded) -> Sequence[int]:
+    return weights.tensor.shape[:3] if weights.rank == 5 else weights.tensor.shape[1:3]
+
+
 def _outputs(scope: Scope, size: Size, stride: int, span: int, same: bool) -> tuple[Size, Size]:
     """How many windows lie along an axis, and how much padding comes before the first."""
     if not same:
@@ -117,8 +121,7 @@ def convolution(scope: Scope, node: Node, x: Padded, weights: Padded, *bias: Pad
     _whole(weights, *bias)
     require(weights.rank == x.rank >= 4, "the filter does not fit")
     fixed(x.shape[-1])
-    shape = weights.tensor.shape
-    taps = shape[:3] if node.operator == "CONV_3D" else shape[1:3]
+    shape, taps = weights.tensor.shape, _taps(weights)
     # Dynamic-range weights have the whole image quantized by one scale, which a zero cannot change.
     alone = math.prod(taps) == 1 and weights.tensor.quantized == x.tensor.quantized
     alone = alone and node.attributes.get("explicit_padding") is None
@@ -128,19 +131,19 @@ def convolution(scope: Scope, node: Node, x: Padded, weights: Padded, *bias: Pad
     return scope.emit(node, inputs_of(node, [x, weights, *bias]), axes, **changes)
 
 
-@teaches("TRANSPOSE_CONV", knows=WINDOW)
+@teaches("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", knows=WINDOW)
 def transposed_convolution(
     scope: Scope, node: Node, shape: Padded, weights: Padded, x: Padded, *bias: Padded
 ) -> list[Padded]:
     _whole(weights, *bias)
     window, sizes = operator_of(node, Windowed), sizes_in(scope, shape)
-    require(weights.rank == x.rank == len(sizes) == 4, "the filter does not fit")
+    require(weights.rank == x.rank == len(sizes) >= 4, "the filter does not fit")
     fixed(x.shape[-1], sizes[-1])
-    x = layout.compact(scope, x, 1, 2)
+    x = layout.compact(scope, x, *(spatial := range(1, x.rank - 1)))
     if bool(sizes[0].symbols) != (0 in x.live):
         raise Untaught
     scope.equal(sizes[0], x.shape[0])
-    for axis, span in enumerate(_spans(window, weights.tensor.shape[1:3]), 1):
+    for axis, span in enumerate(_spans(window, _taps(weights)), 1):
         if bool(sizes[axis].symbols) != (axis in x.live):
             raise Untaught
         count, before = _outputs(scope, sizes[axis], *span, window.padding == "SAME")
@@ -148,4 +151,4 @@ def transposed_convolution(
         scope.equal(before, before.full)
     axes = [x.axes[0], *axes_of(sizes[1:])]
     full = [x.tensor.shape[0], *(size.full for size in sizes[1:])]
-    return scope.emit(node, inputs_of(node, [full, weights, scope.masked(x, (1, 2)), *bias]), axes)
+    return scope.emit(node, inputs_of(node, [full, weights, scope.masked(x, spatial), *bias]), axes)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from atoll.devices.fusion.kernel import ceiling
 from atoll.devices.fusion.views import View, dense_strides
 from atoll.graph import Graph, Node, Tensor
 from atoll.graph.tensor import Extent, Filling
@@ -52,27 +51,19 @@ def settle_padding(
     padded: dict[object, Tensor] = {}
     for node in graph.nodes:
         if node.operator in _WINDOWED:
-            node, axes = _without_idle_taps(node, operator_of(node, Windowed).axes(node))
-            x, origins = node.input(0), node.origins
-            rectified = _rectifies(producers.get(x))
-            tile = best_tile(node, axes) if node.operator == "CONV_2D" else ()
+            x, axes, origins = node.input(0), list(operator_of(node, Windowed).axes(node)), node.origins
+            before = producers.get(x)
+            rectified, on_image = _rectifies(before), _through_padding(before, axes)
+            tile = best_tile(node, on_image or axes) if node.operator == "CONV_2D" else ()
             tiled = [
                 axis._replace(outputs=axis.outputs + -axis.outputs % size)
                 for axis, size in zip(axes, tile, strict=False)
             ]
             margins = ((0, 0), *((axis.before, axis.after) for axis in tiled or axes), (0, 0))
             if pads_itself(node, axes):
-                before = producers.get(x)
-                if (
-                    before
-                    and len(consumers[x]) == 1
-                    and x not in returned
-                    and (around := _zero_margins(before))
-                ):
+                if before and on_image and len(consumers[x]) == 1 and x not in returned:
                     del nodes[before]
-                    x, origins = before.input(0), before.origins + origins
-                    sizes = zip(axes, x.shape[1:3], around, strict=True)
-                    axes = [axis._replace(size=size, before=axis.before + more) for axis, size, more in sizes]
+                    x, axes, origins = before.input(0), on_image, before.origins + origins
             elif any(map(any, margins)):
                 fill = _least(x) if node.operator == "MAX_POOL_2D" and not rectified else arithmetic.zero(x)
                 if (key := (x, margins, fill.item())) not in padded:
@@ -84,6 +75,8 @@ def settle_padding(
                         padded[key].fillings = tuple(_zeros_after(x, padded[key], margins))
                     nodes.update(dict.fromkeys(add.nodes))
                 x = padded[key]
+            if on_image and node.operator in ("CONV_2D", "CONV_3D"):  # It may then pass over those zeros too.
+                axes = on_image
             inputs = [x, *node.inputs[1:]]
             node = WindowNode(
                 node.operator,
@@ -97,25 +90,6 @@ def settle_padding(
             )
         nodes[node] = None
     return replace(graph, nodes=list(nodes))
-
-
-def _without_idle_taps(node: Node, axes: Sequence[Axis]) -> tuple[Node, list[Axis]]:
-    """A filter may reach so far past a small image that its outer taps meet only padding."""
-    if node.operator not in ("CONV_2D", "DEPTHWISE_CONV_2D") or (w := node.input(1)).data is None:
-        return node, list(axes)
-    kept, shorter = [], []
-    for axis in axes:
-        # The last output needs the earliest taps, and the first output the latest.
-        unused = ceiling(max(axis.before - (axis.outputs - 1) * axis.stride, 0), axis.dilation)
-        first = min(unused, axis.before // axis.dilation, axis.taps - 1)
-        end = max(min(ceiling(axis.before + axis.size, axis.dilation), axis.taps), first + 1)
-        kept.append(slice(first, end))
-        shorter.append(axis._replace(taps=end - first, before=axis.before - first * axis.dilation))
-    if shorter == list(axes) or not np.isfinite(w.data).all():
-        return node, list(axes)
-    data = np.ascontiguousarray(w.data[:, kept[0], kept[1]])
-    inputs = [node.input(0), replace(w, shape=data.shape, data=data), *node.inputs[2:]]
-    return replace(node, inputs=inputs), shorter
 
 
 def _zeros_after(x: Tensor, padded: Tensor, margins: Sequence[tuple[int, int]]) -> Iterator[Filling]:
@@ -140,13 +114,14 @@ def _least(tensor: Tensor) -> np.ndarray:
     return np.array(-np.inf if tensor.dtype.kind == "f" else np.iinfo(tensor.dtype).min, tensor.dtype)
 
 
-def _zero_margins(node: Node) -> tuple[int, int] | None:
-    """The rows above and columns to the left, if the node only puts zeros around an image."""
-    if node.operator != "PAD" or node.optional(2) is not None:
+def _through_padding(node: Node | None, axes: Sequence[Axis]) -> list[Axis] | None:
+    """Windows on a node's result as they lie on its input, if it only puts zeros around an image."""
+    if node is None or node.operator != "PAD" or node.optional(2) is not None:
         return None
-    operator = operator_of(node, Pad)
-    batch, rows, columns, channels = operator.margins(node)
-    return None if any((*batch, *channels)) else (rows[0], columns[0])
+    batch, *around, channels = operator_of(node, Pad).margins(node)
+    sides = zip(axes, node.input(0).shape[1:-1], around, strict=True)
+    moved = [axis._replace(size=size, before=axis.before + more) for axis, size, (more, _) in sides]
+    return None if any((*batch, *channels)) else moved
 
 
 def windows(image: View, axes: Sequence[Axis]) -> View:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Literal
 
 import numpy as np
@@ -26,6 +27,8 @@ def convolve(
     """Quantized weights come plain, with their `scales`, whose axis depends on the operator."""
     require(3 <= x.rank == w.rank <= 5, f"{x.tensor} and {w.tensor} must both have 1, 2 or 3 spatial axes")
     require(x.shape[1] == w.shape[1] * group, f"the filter {w.tensor} does not fit {x.tensor}")
+    if x.rank == 5 and group > 1:
+        return _frame_by_frame(x, w, bias, found, group)
     image, filters, found = windows.as_image(x), windows.as_image(w), windows.of_image(found)
     settings = windows.stride_attributes(found)
     settings |= {f"dilation_{n}_factor": each.dilation for n, each in zip("whd", found[::-1], strict=False)}
@@ -36,14 +39,22 @@ def convolve(
         image = image.pad({axis: slide.margins for axis, slide in enumerate(found, 1)})
 
     if x.rank == 5:
-        biases = bias.parts(0, group) if bias else [None] * group
-        parts = zip(image.parts(-1, group), filters.moveaxis(0, -1).parts(-1, group), biases, strict=True)
-        return join([x.writer("CONV_3D", *each, like=x, **settings) for each in parts], -1).moveaxis(-1, 1)
+        return x.writer("CONV_3D", image, filters.moveaxis(0, -1), bias, like=x, **settings).moveaxis(-1, 1)
     operator, axis = ("DEPTHWISE_CONV_2D", 3) if group > 1 and w.shape[1] == 1 else ("CONV_2D", 0)
     filters = filters.transpose(3, 1, 2, 0) if axis else filters
     if scales is not None:
         filters = filters.labelled(Quantization(scales.scales, scales.zero_points, axis * scales.per_channel))
     return windows.from_image(x.writer(operator, image, filters, bias, like=like or x, **settings), x.rank)
+
+
+def _frame_by_frame(x: Traced, w: Traced, bias: Traced | None, found: list[Slide], group: int) -> Traced:
+    """Only images are convolved in groups. So the frames become a batch, once for each tap across them."""
+    parts = []
+    for tap, frames in enumerate(windows.taps_along(x.moveaxis(2, 1), 1, found[0])):
+        images = frames.reshape([x.shape[0] * found[0].outputs, *frames.shape[2:]])
+        parts.append(convolve(images, w.pick(2, tap), None if tap else bias, found[1:], group))
+    total = functools.reduce(Traced.__add__, parts)
+    return total.reshape([x.shape[0], found[0].outputs, *total.shape[1:]]).moveaxis(1, 2)
 
 
 @maps("Conv")
@@ -91,9 +102,7 @@ def transposed_convolution(
             total = slide.whole + slide.extra - wanted
             before = max(total, 0) // 2 if auto_pad == "SAME_UPPER" else (max(total, 0) + 1) // 2
             found[axis] = slide._replace(before=before, after=total - before)
-    plain = (
-        group == 1 and x.rank < 5 and all(each.dilation == 1 and each.extra < each.stride for each in found)
-    )
+    plain = group == 1 and all(each.dilation == 1 and each.extra < each.stride for each in found)
     if plain and any(each.stride > 1 for each in found) and min(each.after for each in found) >= 0:
         return _scattered(x, w, bias, windows.of_image(found))
 
@@ -120,11 +129,13 @@ def _scattered(x: Traced, w: Traced, bias: Traced | None, found: list[Slide]) ->
         for each in found
     )
     made = sizes if same else [each.whole + each.extra for each in found]
-    inputs = [x.shape[0], *made, w.shape[1]], windows.as_image(w.moveaxis(0, 1)), windows.as_image(x), bias
+    volume = x.rank == 5
+    filters = w.transpose(2, 3, 4, 1, 0) if volume else windows.as_image(w.moveaxis(0, 1))
+    inputs = [x.shape[0], *made, w.shape[1]], filters, windows.as_image(x), bias
     settings = {"padding": "SAME" if same else "VALID", **windows.stride_attributes(found)}
-    y = x.writer("TRANSPOSE_CONV", *inputs, like=np.float32, **settings)
+    y = x.writer("CONV_3D_TRANSPOSE" if volume else "TRANSPOSE_CONV", *inputs, like=np.float32, **settings)
     if not same:
-        y = y.cuts({axis: (found[axis - 1].before, sizes[axis - 1], 1) for axis in (1, 2)})
+        y = y.cuts({axis: (each.before, sizes[axis - 1], 1) for axis, each in enumerate(found, 1)})
     return windows.from_image(y, x.rank)
 
 

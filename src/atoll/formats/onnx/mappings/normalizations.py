@@ -9,7 +9,8 @@ import numpy as np
 
 from atoll.formats.onnx.mapping import maps
 from atoll.formats.onnx.mappings.elementwise import log1p
-from atoll.formats.onnx.values import Traced
+from atoll.formats.onnx.mappings.moves import reshape
+from atoll.formats.onnx.values import Traced, varies
 from atoll.operators import require
 
 
@@ -73,9 +74,45 @@ def rms_normalization(
     return [(x * factor).cast(scale.dtype) * scale, factor]
 
 
+def _by_groups(x: Traced, groups: int, scale: Traced, bias: Traced, epsilon: float) -> Traced:
+    """`scale` and `bias` are for each group or each channel.
+
+    Only the channels' own means are reshaped into groups, so the image may keep its channels last.
+    """
+    batch, channels = x.shape[:2]
+    require(groups > 0 and channels % groups == 0, f"{x.tensor} does not divide into {groups} groups")
+    grouped, kept = [batch, groups, channels // groups], [batch, channels, *[1] * (x.rank - 2)]
+
+    def mean(values: Traced) -> Traced:
+        return values.mean(*range(2, x.rank)).reshape(grouped).mean(2)
+
+    def spread(values: Traced) -> Traced:
+        return values.broadcast(grouped).reshape(kept)
+
+    centre = mean(x)
+    factor = (mean((x - spread(centre)).apply("SQUARE")) + epsilon).apply("RSQRT")
+    # Centring again, in other words, is quicker than storing the first result.
+    return (x + spread(-centre)) * spread(factor * scale.reshape([groups, -1])) + spread(
+        bias.reshape([groups, -1])
+    )
+
+
 @maps("InstanceNormalization")
 def instance_normalization(x: Traced, scale: Traced, bias: Traced, *, epsilon: float = 1e-5) -> Traced:
-    return standardised(x, range(2, x.rank), epsilon)[0] * scale.along(1, x.rank) + bias.along(1, x.rank)
+    require(x.rank >= 2, f"{x.tensor} has no channels")
+    return _by_groups(x, x.shape[1], scale, bias, epsilon)
+
+
+@maps("ReshapedInstanceNormalization")
+def reshaped_instance_normalization(
+    x: Traced, shape: Traced, scale: Traced, bias: Traced, *, epsilon: float = 1e-5, allowzero: bool = False
+) -> Traced:
+    """The reader's own, for an `InstanceNormalization` of a `Reshape`, as PyTorch normalises groups."""
+    rows = reshape(x, shape, allowzero=allowzero)
+    known = min(x.rank, rows.rank) > 2 and not varies(x.shape[1], rows.shape[1]) and not rows.empty
+    if not known or rows.shape[0] != x.shape[0] or x.shape[1] % rows.shape[1]:
+        return instance_normalization(rows, scale, bias, epsilon=epsilon)
+    return _by_groups(x, rows.shape[1], scale, bias, epsilon).reshape(rows.shape)
 
 
 @maps("GroupNormalization")
@@ -83,9 +120,7 @@ def group_normalization(
     x: Traced, scale: Traced, bias: Traced, *, epsilon: float = 1e-5, num_groups: int = 1, stash_type: int = 1
 ) -> Traced:
     """Opset 18 has a scale and a bias for each group, and later ones for each channel."""
-    groups = x.reshape([x.shape[0], num_groups, x.shape[1] // num_groups, math.prod(x.shape[2:])])
-    scale, bias = (each.reshape([num_groups, -1, 1]) for each in (scale, bias))
-    return (standardised(groups, (2, 3), epsilon)[0] * scale + bias).reshape(x.shape)
+    return _by_groups(x, num_groups, scale, bias, epsilon)
 
 
 @maps("BatchNormalization")

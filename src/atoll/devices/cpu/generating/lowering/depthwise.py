@@ -32,7 +32,7 @@ _STORING = 2.5  # Cycles to store a vector of the input and read it back, where 
 _LINE_FLOATS = 16
 _SHORT_ROW = 12
 _NO_STEPS = Recipe((), 0)
-_WIDEST_RING = 64  # Taps across, each of which is unrolled.
+_WIDEST_RING = 128  # Taps across, each of which is unrolled.
 _FEWEST_OUTPUTS = 4
 
 
