@@ -121,7 +121,7 @@ def dense(s):
 
 @family(9, more=lambda target: [] if target.floats.by_lane else FOLDED)
 def folded(s, kind="float32"):
-    depth, count = s.turn(32, 67, 129), s.pick(4, 6, 8, 12, 20)
+    depth, count = s.turn(32, 67, 129) if kind == "float32" else s.turn(60, 67, 100), s.pick(4, 6, 8, 12, 20)
     x = s.fed((1, s.edge(9, 4), s.edge(33, 11), depth), kind)
     if s.number % 4 == 3:
         return s.b.matmul(x, s.fed((depth, count), kind), **(s.form(kind, 99.0) if x.quantized else {}))
@@ -131,6 +131,8 @@ def folded(s, kind="float32"):
 
 @family(9, more=lambda target: ["folded integers"] * (target.lanes > 4))
 def folded_integers(s):
+    if s.number == 0:  # Its last step is three words of four.
+        return s.layer("conv2d", s.fed((1, 6, 28, 60), "int8"), (4, 1, 1, 60))
     return folded(s, "int8")
 
 

@@ -304,8 +304,12 @@ class Contraction:
 
         def inputs(start: Pointer) -> Callable[[int], Value]:
             if missing:
-                words, fold = start.view(F32), self.product.fold
-                return lambda _: v.repeated(words.load(fold - missing).padded(fold)).view(start.dtype)
+                # The load moves back to end with the run. LLVM aborts on some shuffles of three words.
+                fold, zeros = self.product.fold, v.constant(0, F32, self.product.fold)
+                order = [min(lane % fold + missing, fold) for lane in range(v.lanes)]
+                return lambda _: (
+                    (start.view(F32) + -missing).load(fold).shuffle(order, zeros).view(start.dtype)
+                )
             return v.broadcasts(start, self.product, count)
 
         repeated = [functools.cache(inputs(x + row * row_stride)) for row in range(rows)]
