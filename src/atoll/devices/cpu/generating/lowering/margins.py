@@ -15,7 +15,7 @@ from atoll.graph import Shape
 from atoll.operators.geometry import Axis
 
 _WORTH_SKIPPING = 0.04  # Of the taps along one axis.
-_FEWEST_PRODUCTS = 32  # In a tap. A shorter one gains less than a loop of unknown length loses.
+_FEWEST_PRODUCTS = 16  # In a tap. A shorter one gains less than a loop of unknown length loses.
 _CROSSING = 0.7  # The share of a tile's rows that then take a tap in vain.
 _MOST_PIXELS = 1 << 16
 
