@@ -288,6 +288,17 @@ def depthwise(s):
     return s.layer("depthwise_conv2d", x, (1, *taps, x.shape[3] * s.pick(1, 1, 1, 2)), **options)
 
 
+@family(4, more=lambda target: [target.shifts_bytes_in and "ring of nine bits"])
+def nine_bit_depthwise(s):
+    """Less their zero point, the weights reach 254, -255 and, which two bytes do not hold, 255."""
+    taps, zero = s.turn(((3, 3), 1), ((5, 7), 255), ((3, 2), 0), ((4, 3), 90))
+    x = s.fed((1, s.up_to(15, 9), s.up_to(20, 13), s.edge(least=7)), "uint8")
+    values = s.random.choice([0, 255, 254, 1, 77], (1, *taps, x.shape[3]))
+    weights = s.b.constant(values, "uint8", scale=1 / 900, zero_point=zero)
+    options = s.pick({"stride": 1}, {"stride": 2}, {"dilation": 2})
+    return s.b.depthwise_conv2d(x, weights, **options, **s.form("uint8", 9.0))
+
+
 @family(8, "stencil", "stencil in blocks", "turned stencil")
 def float_depthwise(s):
     """On the caller's own array, with padding on any side, and with strips that overlap."""

@@ -44,6 +44,7 @@ def _flags(kernel, views, target):
         yield "fused", kernel.contraction
         yield "ring", not kernel.contraction
         yield "byte ring", kernel.product.group > 1
+        yield "ring of nine bits", kernel.terms > 1
         yield "word ring", kernel.product == target.words
         yield "one-row ring", kernel.ring_shape(target.lanes)[0] == 1
         yield "turned ring", 0 < views[-1].strides[2] < views[-1].strides[3] or views[-1].shape[2] == 1

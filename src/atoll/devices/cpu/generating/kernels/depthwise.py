@@ -55,6 +55,7 @@ class Depthwise(Kernel):
     columns: Axis
     width: int
     last: Recipe
+    terms: int = 1  # Weights of nine bits are each the sum of two bytes, which follow as groups of their own.
     stops_early = True
 
     @property
@@ -92,7 +93,12 @@ class Depthwise(Kernel):
         feeding = _ROW_CYCLES + self.columns.size * vectors * (instructions(self.feed) + 3) / PER_CYCLE
         if self.contraction:
             feeding += self.contraction.rows(target, self.columns.size).cycles
-        window = self.groups * self.columns.taps * max(tile * self.product.cycles, self.product.latency)
+        window = (
+            self.terms
+            * self.groups
+            * self.columns.taps
+            * max(tile * self.product.cycles, self.product.latency)
+        )
         window += tile * instructions(self.last) / PER_CYCLE
         reading = ceiling(self.columns.outputs, tile) * vectors * window
         fed = min(self.rows._replace(outputs=outputs).reach, self.rows.size)
@@ -227,12 +233,14 @@ class Depthwise(Kernel):
         slots, _, channels = self.ring_shape(v.lanes)
         gap = product.group * self.rows.dilation
         abreast = 2 if product.group > 1 and v.lanes == 4 else 1  # Or each store would be of four bytes.
-        unrolled = self.groups * columns.taps * tile <= _UNROLLED
+        groups = self.groups * self.terms
+        unrolled = groups * columns.taps * tile <= _UNROLLED
 
         def group_row(group: Index) -> Pointer:
+            group = group // self.terms if isinstance(group, int) else group / self.terms
             return row_at(row + (math.lcm(slots, gap) * self.groups - (self.groups - 1) * gap) + group * gap)
 
-        known = [group_row(group) for group in range(self.groups if unrolled else 0)]
+        known = [group_row(group) for group in range(groups if unrolled else 0)]
         for start, size in v.tiles(columns.outputs, tile, True, end):
             for first, count in v.tiles(self.width, abreast * v.lanes):
                 weights, initial, *last = (operand.at((0, 0, 0, start, first)) for operand in operands)
@@ -257,7 +265,7 @@ class Depthwise(Kernel):
                 for group, line in enumerate(known):
                     sums = add(sums, line + shift, group)
                 if not unrolled:
-                    with v.loop(self.groups, sums) as loop:
+                    with v.loop(groups, sums) as loop:
                         loop.values = add(loop.values, group_row(loop.index) + shift, loop.index)
                     sums = loop.values
                 patch.finish(self.last, last, sums)

@@ -16,7 +16,7 @@ from atoll.devices.cpu.generating.lowering.sums import Blocking, Blocks, Sums, b
 from atoll.devices.fusion import steps
 from atoll.devices.fusion.expressions import Producer, Recipe, Term, flatten, producer
 from atoll.devices.fusion.kernel import ceiling
-from atoll.devices.fusion.language import F32, I8, I32
+from atoll.devices.fusion.language import F32, I32
 from atoll.devices.fusion.lowering.layers import Weights
 from atoll.devices.fusion.lowering.products import depthwise_convolution
 from atoll.devices.fusion.lowering.tensors import zero_as
@@ -89,18 +89,14 @@ class Ring(Producer):
     def _kernel(self, layer: CpuLayer, rows: Axis, columns: Axis) -> Depthwise:
         """All but its block's width and its recipes."""
         x, target, values = layer.x, self.low.target, self.weights.values
-        product, zero = target.floats, None
+        product, zero, terms = target.floats, None, 1
         if x.quantized:
             product, zero = target.floats if layer.most() < _EXACT else target.words, 0
-            if (
-                target.bytes
-                and x.dtype.itemsize == 1
-                and rows.taps > 1
-                and np.array_equal(values.astype(I8), values)
-            ):
-                product = target.bytes
-                zero = zero_as(x, product.inputs)
-        return Depthwise(3, None, _NO_STEPS, product, zero, rows, columns, 0, _NO_STEPS)
+            needed = max(ceiling(int(values.max()), 127), ceiling(-int(values.min()), 128), 1)
+            # Two bytes for each weight still take fewer products than floats, if a lane has three rows.
+            if target.bytes and x.dtype.itemsize == 1 and needed < min(rows.taps, 2 + target.shifts_bytes_in):
+                product, zero, terms = target.bytes, zero_as(x, target.bytes.inputs), needed
+        return Depthwise(3, None, _NO_STEPS, product, zero, rows, columns, 0, _NO_STEPS, terms)
 
     def _plan(self, outline: Depthwise, sums: Sums | None) -> Blocking:
         target, images = self.low.target, self.shape[0]
@@ -198,6 +194,8 @@ class Ring(Producer):
         # The ring's newest row is in a lane's last byte, so any unused bytes come first.
         values = np.pad(values, [(0, 0), (0, lanes - width), (-kernel.rows.taps % product.group, 0), (0, 0)])
         values = values.reshape(number, lanes, kernel.groups, product.group, -1).transpose(0, 2, 4, 1, 3)
+        if kernel.terms > 1:
+            values = np.stack([values >> 1, values - (values >> 1)], 2).reshape(number, -1, *values.shape[2:])
         words = np.ascontiguousarray(values, product.weights).view(product.sums)[..., 0]
         packed = View.constant(words, name=self.weights.name, layout="blocked").transpose([0, 3, 1, 2])
         return packed.slice(1, 0, width), self.low.constant(bias.astype(product.sums).reshape(number, width))

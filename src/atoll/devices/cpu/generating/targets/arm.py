@@ -83,7 +83,7 @@ class Neon(Vectors):
 
 class NeonDot(Neon):
     features = ("neon", "dotprod")
-    shuffles_bytes = True
+    shuffles_bytes = shifts_bytes_in = True
     bytes = Multiplier(I8, I8, 4, latency=2, by_lane=True)
 
     def offset_integers(self, stored: Value, add: int) -> Value:

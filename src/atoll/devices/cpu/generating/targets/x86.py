@@ -168,6 +168,7 @@ class Avx512Vnni(AvxVnni):
 
 class Avx512Vbmi(Avx512Vnni):
     features = (*Avx512Vnni.features, "avx512vbmi", "avx512vbmi2")
+    shifts_bytes_in = True
 
     @classmethod
     def arrange_table(cls, table: np.ndarray) -> np.ndarray:
