@@ -288,7 +288,7 @@ def depthwise(s):
     return s.layer("depthwise_conv2d", x, (1, *taps, x.shape[3] * s.pick(1, 1, 1, 2)), **options)
 
 
-@family(4, more=lambda target: [target.shifts_bytes_in and "ring of nine bits"])
+@family(4, more=lambda target: [(target.shuffles_bytes or target.wide_shuffles) and "ring of nine bits"])
 def nine_bit_depthwise(s):
     """Less their zero point, the weights reach 254, -255 and, which two bytes do not hold, 255."""
     taps, zero = s.turn(((3, 3), 1), ((5, 7), 255), ((3, 2), 0), ((4, 3), 90))

@@ -54,9 +54,8 @@ class Vectors(Doubles):
     # Whether going between integers and floats costs more than adding.
     slow_conversions: ClassVar[bool] = False
     shuffles_bytes: ClassVar[bool] = False  # Whether one instruction picks any bytes from two registers.
-    shifts_bytes_in: ClassVar[bool] = (
-        False  # Whether that, or another single one, does the work of `shift_in`.
-    )
+    wide_shuffles: ClassVar[bool] = False  # The same, where that is slower than a shift.
+    table_steps: ClassVar[int] = 16  # What `look_up` costs for a vector of levels, in plain instructions.
 
     stored_bytes: ClassVar[np.dtype] = U8  # What 8-bit tensors are kept as: the inputs of its byte products.
     floats: ClassVar[Multiplier] = Multiplier(F32, F32, 1)

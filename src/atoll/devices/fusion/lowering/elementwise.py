@@ -25,6 +25,7 @@ from atoll.operators.definition import Elementwise
 from atoll.operators.elementwise import Formula
 
 _FOLDED = 1 << 16  # Quantized constants up to this size are dequantized at compile time.
+_STEPS, _USUAL_STEPS = {"HARD_SWISH": 14}, 7  # Instructions for a vector of levels, without a table.
 _STEEPEST = 2.0**16  # With a greater slope, every level but zero saturates.
 
 
@@ -202,7 +203,7 @@ def elementwise(low: Lowering, node: Node) -> None:
     if chain and np.array_equal(_levels(chain.values, y), _levels(_all_of(chain.source.dtype), chain.source)):
         low.tables.pop(y, None)
         term = low.term(chain.source)  # Such as from uint8 to int8, which only relabels the levels.
-    elif chain and chain.length > 1:
+    elif chain and (chain.length > 1 or low.target.table_steps < _STEPS.get(node.operator, _USUAL_STEPS)):
         for tensor in node.operands:
             low.term(tensor)
         term = _looked_up(low, chain, y)

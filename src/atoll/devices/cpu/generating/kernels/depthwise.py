@@ -207,7 +207,7 @@ class Depthwise(Kernel):
             new, old, place = into + offset, earlier + offset, 0
             for part, some in patch.groups(sums):
                 results = part.evaluate(self.feed, here, some)
-                if self.product.group > 1 and v.shuffles_bytes:
+                if self.product.group > 1 and (v.shuffles_bytes or (v.wide_shuffles and _are_bytes(results))):
                     assert self.zero is not None
                     held = levels.stored(v, results, self.product.inputs, self.zero)
                     packed = v.join(held + held[-1:] * (GROUP - len(held)))
@@ -300,6 +300,11 @@ class Depthwise(Kernel):
         if vectors > 1:
             v.pin(sums)
         return sums
+
+
+def _are_bytes(results: Sequence[levels.Level]) -> bool:
+    """As they come from memory or from a table, so that nothing need pack them."""
+    return results[0].value.dtype.itemsize == 1
 
 
 def _remainder(v: Vectors, index: Index, divisor: int) -> Value:

@@ -93,8 +93,9 @@ class Ring(Producer):
         if x.quantized:
             product, zero = target.floats if layer.most() < _EXACT else target.words, 0
             needed = max(ceiling(int(values.max()), 127), ceiling(-int(values.min()), 128), 1)
-            # Two bytes for each weight still take fewer products than floats, if a lane has three rows.
-            if target.bytes and x.dtype.itemsize == 1 and needed < min(rows.taps, 2 + target.shifts_bytes_in):
+            # Two bytes for each weight still beat floats, for three rows that each enter in one instruction.
+            most = 2 if target.shuffles_bytes or target.wide_shuffles else 1
+            if target.bytes and x.dtype.itemsize == 1 and needed <= min(rows.taps - 1, most):
                 product, zero, terms = target.bytes, zero_as(x, target.bytes.inputs), needed
         return Depthwise(3, None, _NO_STEPS, product, zero, rows, columns, 0, _NO_STEPS, terms)
 

@@ -20,6 +20,7 @@ class Neon(Vectors):
     register_class, register_prefix = "w", "v"
     half_floats = True
     exact_extremes = True
+    table_steps = 8
     slow_conversions = True  # A Cortex-A76 converts one vector in the time that it adds four.
 
     stored_bytes = I8
@@ -83,7 +84,7 @@ class Neon(Vectors):
 
 class NeonDot(Neon):
     features = ("neon", "dotprod")
-    shuffles_bytes = shifts_bytes_in = True
+    shuffles_bytes = True
     bytes = Multiplier(I8, I8, 4, latency=2, by_lane=True)
 
     def offset_integers(self, stored: Value, add: int) -> Value:

@@ -168,7 +168,8 @@ class Avx512Vnni(AvxVnni):
 
 class Avx512Vbmi(Avx512Vnni):
     features = (*Avx512Vnni.features, "avx512vbmi", "avx512vbmi2")
-    shifts_bytes_in = True
+    wide_shuffles = True
+    table_steps = 3
 
     @classmethod
     def arrange_table(cls, table: np.ndarray) -> np.ndarray:
