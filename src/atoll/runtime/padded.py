@@ -93,8 +93,7 @@ class _Workspace:
             return None
         if fit is None:
             raise Misfit({})
-        reads = list(inputs)
-        reads.insert(count, fit.given)
+        reads = [*inputs[:count], fit.given, *inputs[count:]]
         for at, holder in self._holders:
             reads[at] = holder
             _copy(holder[fit.inputs[at]], inputs[at], control)

@@ -189,9 +189,8 @@ class Variants:
                 instance = _first_of(options, load, request)
             except Unbounded as error:
                 logs.logger("runtime").info("each shape is compiled apart, since %s", str(error))
-                if refused := [(p, axis) for p, axis, number in free if number in (error.symbols or ())]:
-                    history.fix(refused)
-                    refused = []
+                if blamed := [(p, axis) for p, axis, number in free if number in (error.symbols or ())]:
+                    history.fix(blamed)
                     continue
                 refused = [(position, axis) for position, axis, _ in free]
                 break

@@ -20,8 +20,9 @@ from typing import Any
 import numpy as np
 
 from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE
+from atoll.devices.cpu.generating.kernels.fetching import Pass
 from atoll.devices.cpu.generating.kernels.patch import GROUP, Patch, VectorSite, cover
-from atoll.devices.cpu.generating.kernels.tile import Contraction, Pass
+from atoll.devices.cpu.generating.kernels.tile import Contraction
 from atoll.devices.cpu.generating.targets import Multiplier, Vectors
 from atoll.devices.fusion import levels
 from atoll.devices.fusion.expressions import Recipe

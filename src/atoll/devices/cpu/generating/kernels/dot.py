@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE
-from atoll.devices.cpu.generating.kernels.tile import USUAL_ROWS, Contraction, Pass, Rows
+from atoll.devices.cpu.generating.kernels.fetching import Pass
+from atoll.devices.cpu.generating.kernels.heights import Rows
+from atoll.devices.cpu.generating.kernels.tile import USUAL_ROWS, Contraction
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed

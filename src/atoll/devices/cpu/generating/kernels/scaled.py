@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from atoll.devices.cpu.generating.kernels.fetching import Pass
 from atoll.devices.cpu.generating.kernels.patch import Patch
-from atoll.devices.cpu.generating.kernels.tile import Contraction, Pass
+from atoll.devices.cpu.generating.kernels.tile import Contraction
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.kernel import Operand, ceiling
 from atoll.devices.fusion.language import F32, I32, Value

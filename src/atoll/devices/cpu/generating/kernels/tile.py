@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from atoll.devices.cpu.generating.kernels.fetching import Fetch, Pass
+from atoll.devices.cpu.generating.kernels.heights import Rows, best_rows, registers_for
 from atoll.devices.cpu.generating.kernels.patch import Patch, VectorSite, cover
 from atoll.devices.cpu.generating.targets import Multiplier, Vectors
 from atoll.devices.fusion.kernel import Operand, ceiling
@@ -18,43 +20,14 @@ from atoll.devices.fusion.views import dense_strides
 from atoll.graph import Shape
 
 USUAL_ROWS = 240  # What weights that serve many shapes are packed for. Tiles of most heights divide it.
-_MOST_ROWS = 14
-# Widening favours tall tiles, but a language model's rows lie 4 KB apart, and so in one set of the cache.
-_CACHE_WAYS = 7  # One is left for the weights.
-_LOADS_PER_CYCLE = 2
-_STREAMED_BYTES = 24  # A cycle.
-_TILE_CYCLES = 6  # To enter and leave a tile's loop.
 _TURN = 24  # Products in one turn of the inner loop, if unrolling can reach that.
-_OVERLAP_WASTE = 0.03  # The share of rows worth doing twice to save a second copy of the tile's code.
 _SPARE = 4  # Registers. With fewer left over, constants that stay in theirs push out sums.
-_LINE = 64  # Bytes.
-_LEAD = 16 << 10  # Bytes that are read in the time that one takes to come from memory.
 HOLE = -0.0  # A float weight that only fills a place, in a contraction with `holes`.
 NIBBLE_ZERO = 8  # What is added to a signed weight of four bits to store it.
-_WIDENING = 0.75  # Cycles to part a vector of nibbles and take off its zero point: three instructions.
-_BROADCAST = 0.85  # Cycles to load an input into every lane, which is slower than other loads.
-_HALVING = 2.0  # Cycles to add the neighbouring lanes of two vectors.
 _WIDEST_FOLDED = 3  # Vectors of channels.
 _SHORT_RUN = 16
 
 Reader = Callable[[int, int], Value]  # Gives the weights of a vector and a step, in the product's type.
-
-
-class Rows(NamedTuple):
-    cycles: float
-    size: int
-    overlap: bool
-
-
-class Pass(NamedTuple):
-    """One of the tiles that go over a block of weights. It fetches its share of the next block.
-
-    The figures are in any unit of work, such as rows or tiles.
-    """
-
-    before: Index
-    own: Index
-    total: Index
 
 
 class Bounds(NamedTuple):
@@ -66,15 +39,6 @@ class Bounds(NamedTuple):
 
 
 _NO_BOUNDS = Bounds()
-
-
-class Fetch(NamedTuple):
-    """Memory to bring into a cache, so many bytes at each step."""
-
-    start: Pointer
-    share: Index
-    most: int
-    nearest: bool
 
 
 @dataclass(frozen=True)
@@ -140,7 +104,8 @@ class Contraction:
         """Rows lie along `axis` and channels along `channel`, which is the last of the leading axes."""
         inputs, weights, initial = operands[:3]
         patch, vectors = self.patch(v, axis, channel, rows), self.vectors(v.lanes)
-        if not self.careful and _registers(self.product, rows, vectors, self.nibbles) + _SPARE > v.registers:
+        needed = registers_for(self.product, rows, vectors, self.nibbles)
+        if not self.careful and needed + _SPARE > v.registers:
             v.vacate()
         folds, (starts, stops) = self.product.fold > 1, self._taps(operands[self.operands - 1], axis, rows)
 
@@ -208,24 +173,9 @@ class Contraction:
         return Patch(v, channel, sites)
 
     def fetch(self, v: Vectors, weights: Operand, channel: int, ahead: Pass, tap: Sequence[Index]) -> Fetch:
-        """The next block follows this one. The passes fetch it between them, a little at each step.
-
-        A lone pass need only keep a little ahead of itself, and so can fetch into the nearest cache.
-        """
         step_bytes = weights.strides[channel + 1 + len(self.taps)] * weights.pointer.dtype.itemsize
-        block, (before, own, total) = self.depth * step_bytes, ahead
-        steps = sum(index * stride for index, stride in zip(tap, dense_strides(self.taps), strict=True))
-        share: Index
-        if isinstance(own, int) and isinstance(total, int):
-            share = most = ceiling(step_bytes * own, total)
-            start = (_LEAD if own == total else block) + before * ceiling(block, total)
-        else:
-            each = v.value(step_bytes << 8) / total + 1  # Finer than a byte, and the same for every pass.
-            share, most = v.minimum((each * own >> 8) + 1, step_bytes), step_bytes
-            start = v.where(v.value(own) == total, v.value(_LEAD), block) + (each * before * self.depth >> 8)
-        return Fetch(
-            weights.pointer.view(U8) + start + steps * self.steps * share, share, most, most == step_bytes
-        )
+        runs = sum(index * stride for index, stride in zip(tap, dense_strides(self.taps), strict=True))
+        return ahead.fetch(v, weights.pointer.view(U8), step_bytes, self.depth, runs * self.steps)
 
     def along_run(
         self,
@@ -252,8 +202,7 @@ class Contraction:
 
         with v.loop(stop, sums, step=turn, may_skip=True) as loop:
             if fetch:
-                for line in range(0, turn * fetch.most, _LINE):
-                    v.prefetch(fetch.start + loop.index * fetch.share + line, fetch.nearest)
+                fetch.emit(v, loop.index, turn)
             loop.values = advance(loop.values, loop.index, turn)
         if end is None or turn == 1:
             sums = advance(loop.values, whole, full - whole)
@@ -359,61 +308,6 @@ def _any_nan(v: Vectors, values: list[Value]) -> Value:
     while len(values) > 2:
         values = [*values[3:], v.multiply_add(*values[:3])]
     return v.any((values[0] != values[0]) | (values[-1] != values[-1]))
-
-
-def _tile_cycles(
-    target: type[Vectors], product: Multiplier, rows: int, vectors: int, depth: float, nibbles: bool
-) -> float:
-    """A step makes `rows * vectors` products from `rows + vectors` loads, so square tiles load least.
-
-    It takes as long as its slowest part: the multipliers, the loads, or the wait for a sum of the last step.
-    """
-    loads = vectors + (rows / 4 if product.by_lane else rows)
-    arithmetic, widening = vectors * rows * product.cycles, vectors * nibbles * _WIDENING
-    # Floats are multiplied in half of the vector units, and the others are free to widen.
-    arithmetic = max(arithmetic, arithmetic / 2 + widening) if product.sums == F32 else arithmetic + widening
-    # Loads and arithmetic share the front end, so a tile that is only just fed runs a little slower.
-    spreading = rows * _BROADCAST * (product.sums == F32 and not product.by_lane)
-    step = max(arithmetic, loads / _LOADS_PER_CYCLE, spreading, product.latency) + 0.1 * loads
-    # Weights often come from the second cache, and then a tile of few rows waits for them.
-    step += 0.1 * vectors * target.lanes * 4 / _STREAMED_BYTES
-    halvings = sum(ceiling(vectors, 1 << level) for level in range(1, product.fold.bit_length()))
-    return depth * step + _TILE_CYCLES + rows * halvings * _HALVING
-
-
-def _registers(product: Multiplier, rows: int, vectors: int, nibbles: bool) -> int:
-    """Beside the sums, the tile's shorter side is held, and one of the longer, for each step of a chain."""
-    shorter = min(rows, vectors)
-    held = rows + 2 if product.by_lane else (shorter + 1) * product.chain
-    # A mask, a zero point, one to work in, and the bytes of the next step unless both are taken at once.
-    parting = nibbles * (3 + (vectors if product.chain == 1 else 0))
-    return rows * vectors + held + product.temporaries * max(shorter - 1, 1) + parting
-
-
-@functools.lru_cache(maxsize=8192)
-def best_rows(
-    target: type[Vectors],
-    product: Multiplier,
-    count: int,
-    vectors: int,
-    depth: int,
-    nibbles: bool = False,
-    slack: float = 0.0,
-) -> Rows:
-    """Rows that whole tiles leave over take either one more, which overlaps, or a shorter one."""
-    choices = [Rows(math.inf, 1, False)]
-    for size in (
-        range(min(count, _CACHE_WAYS if nibbles else _MOST_ROWS), 0, -1) if vectors <= product.widest else ()
-    ):
-        if _registers(product, size, vectors, nibbles) > target.registers:
-            continue
-        steps = depth * (1 + slack * (size - 1))
-        tile, rest = _tile_cycles(target, product, size, vectors, steps, nibbles), count % size
-        choices.append(Rows(ceiling(count, size) * tile, size, True))
-        if rest:
-            exact = count // size * tile + _tile_cycles(target, product, rest, vectors, steps, nibbles)
-            choices.append(Rows(exact * (1 + _OVERLAP_WASTE), size, False))
-    return min(choices, key=lambda rows: rows.cycles)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,9 +10,10 @@ import numpy as np
 
 from atoll.devices.cpu.generating.kernels.depthwise import Depthwise
 from atoll.devices.cpu.generating.kernels.stencil import Stencil
+from atoll.devices.cpu.generating.lowering.blocks import Blocking, Blocks, best_blocks
 from atoll.devices.cpu.generating.lowering.context import CpuLowering, lowers
 from atoll.devices.cpu.generating.lowering.layers import CpuLayer
-from atoll.devices.cpu.generating.lowering.sums import Blocking, Blocks, Sums, best_blocks
+from atoll.devices.cpu.generating.lowering.sums import Sums
 from atoll.devices.fusion import steps
 from atoll.devices.fusion.expressions import Producer, Recipe, Term, flatten, producer
 from atoll.devices.fusion.kernel import ceiling

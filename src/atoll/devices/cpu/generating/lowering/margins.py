@@ -40,22 +40,16 @@ def inside(axes: Sequence[Axis], windows: View, runs: View, weights: np.ndarray)
     if runs.shape[-1] < _FEWEST_PRODUCTS or math.prod(outputs) > _MOST_PIXELS:
         return None
     tables, share, slack = [], 1.0, 0.0
-    long = [place for place, axis in enumerate(axes) if axis.taps > 1]
-    for place, run in zip(long, runs.axes[first:-1], strict=False):
-        if run != windows.axes[first + place] or (part := share_inside(axes[place])) > 1 - _WORTH_SKIPPING:
+    long = [(place, axis) for place, axis in enumerate(axes) if axis.taps > 1]
+    for (place, axis), run in zip(long, runs.axes[first:-1], strict=False):
+        if run != windows.axes[first + place] or (part := share_inside(axis)) > 1 - _WORTH_SKIPPING:
             break
-        taps = axes[place].taps_inside()
-        taps[:, 0] = np.minimum(taps[:, 0], axes[place].taps - 1)  # A loop has at least one turn.
-        tables.append(np.broadcast_to(taps.reshape(-1, *[1] * (len(axes) - 1 - place), 2), (*outputs, 2)))
+        taps, later = axis.taps_inside(), len(axes) - 1 - place
+        taps[:, 0] = np.minimum(taps[:, 0], axis.taps - 1)  # A loop has at least one turn.
+        tables.append(np.broadcast_to(taps.reshape(-1, *[1] * later, 2), (*outputs, 2)))
         share *= part
-        if (
-            place == len(axes) - 1
-        ):  # Tiles lie along this axis, and one that crosses a bound takes both sides' taps.
-            slack = (
-                _CROSSING
-                * (axes[place].taps - 1)
-                / (axes[place].taps * axes[place].outputs * max(part, _WORTH_SKIPPING))
-            )
+        if not later:  # Tiles lie along this axis, and one that crosses a bound takes both sides' taps.
+            slack = _CROSSING * (axis.taps - 1) / max(axis.taps * axis.outputs * part, 1)
     if not tables or (weights.dtype == F32 and not np.isfinite(weights).all()):
         return None
     return Inside(np.stack(tables, -2), Bounds(len(tables), share, slack))

@@ -6,8 +6,9 @@ import numpy as np
 
 from atoll.devices.cpu.generating.kernels.scaled import ScaledContraction
 from atoll.devices.cpu.generating.kernels.tile import Contraction
+from atoll.devices.cpu.generating.lowering.blocks import Blocks
 from atoll.devices.cpu.generating.lowering.packing import fits, in_tile_order, paired, whole_vectors
-from atoll.devices.cpu.generating.lowering.sums import Blocks, Sums
+from atoll.devices.cpu.generating.lowering.sums import Sums
 from atoll.devices.cpu.generating.targets import Multiplier, Vectors
 from atoll.devices.fusion import steps
 from atoll.devices.fusion.kernel import ceiling

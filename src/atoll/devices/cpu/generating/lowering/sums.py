@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
-from typing import NamedTuple
 
 import numpy as np
 
 from atoll.devices.cpu.generating.kernels.dot import Dot
-from atoll.devices.cpu.generating.kernels.tile import NIBBLE_ZERO, USUAL_ROWS, Contraction, best_fold
+from atoll.devices.cpu.generating.kernels.tile import NIBBLE_ZERO, USUAL_ROWS, Bounds, Contraction, best_fold
 from atoll.devices.cpu.generating.lowering import overflow
+from atoll.devices.cpu.generating.lowering.blocks import Blocking, Blocks, best_blocks
 from atoll.devices.cpu.generating.lowering.margins import Inside, tap_biases
 from atoll.devices.cpu.generating.lowering.packing import fits, in_tile_order, paired, whole_vectors
 from atoll.devices.cpu.generating.targets import Multiplier
@@ -28,40 +27,11 @@ from atoll.devices.fusion.views import View, common_shape, merged, reshaped
 from atoll.graph import Shape
 from atoll.system.once import once
 
-_MOST_VECTORS = 8
 _UNPACKED_ROWS = 32  # Up to here run-time weights are not worth copying into better order.
 _COMPACT_STRIDE = 32  # Nor are they if their steps lie so close that they share the cache evenly.
-_SECOND_KERNEL = 1.03  # What a tail of channels must gain to be worth its own code.
 _SHALLOW = 48
 _FEW_ROWS = 256  # Up to here reading the weights takes longer than widening them, so they are kept narrow.
 _MANY_WEIGHTS = 1 << 19  # From here on, four-bit weights stay so however many rows there are, to save memory.
-
-
-class Blocks(NamedTuple):
-    """A run of channels, as `number` blocks of `width` each. One tile makes a block's sums for a few rows."""
-
-    start: int
-    number: int
-    width: int
-
-
-class Blocking(NamedTuple):
-    cycles: float
-    parts: list[Blocks]
-
-
-def best_blocks(channels: int, lanes: int, cycles: Callable[[Blocks], float]) -> Blocking:
-    """Equal blocks of whole vectors, and one more of whatever is left.
-
-    A wider block reads each input fewer times, but leaves registers for fewer rows. So every width is priced.
-    """
-    choices = []
-    for vectors in range(min(ceiling(channels, lanes), _MOST_VECTORS), 0, -1):
-        width = min(vectors * lanes, channels)
-        number, rest = divmod(channels, width)
-        parts = [Blocks(0, number, width), *[Blocks(channels - rest, 1, rest)] * (rest > 0)]
-        choices.append(Blocking(sum(map(cycles, parts)) * (_SECOND_KERNEL if rest else 1), parts))
-    return min(choices, key=lambda choice: choice.cycles)
 
 
 class Sums(Producer):
@@ -134,7 +104,10 @@ class Sums(Producer):
         plain = Contraction(
             self.product, self.taps, steps, width, constant, holes=self.holes, nibbles=self._nibbles
         )
-        return replace(plain, bounds=self.inside.bounds) if self.inside else plain
+        if self.inside is None:
+            return plain
+        bounds = self.inside.bounds  # What they save must not change a packing that other shapes share.
+        return replace(plain, bounds=Bounds(bounds.axes) if self.low.any_shape else bounds)
 
     def plan(self, *others: View) -> Blocking:
         """Its cycles and its blocks, with rows along the best axis that it and other operands allow."""

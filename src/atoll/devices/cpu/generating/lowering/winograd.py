@@ -18,9 +18,10 @@ import numpy as np
 from atoll.devices.cpu.generating.kernels.outliers import Mending, Surveying, is_rough, verdict_words
 from atoll.devices.cpu.generating.kernels.tile import Contraction, best_fold
 from atoll.devices.cpu.generating.kernels.transform import Evaluating, Side, Transform, operations
+from atoll.devices.cpu.generating.lowering.blocks import Blocks, best_blocks
 from atoll.devices.cpu.generating.lowering.margins import share_inside
 from atoll.devices.cpu.generating.lowering.schemes import MOST_OUTPUTS, scheme, side_of
-from atoll.devices.cpu.generating.lowering.sums import Blocks, Sums, best_blocks
+from atoll.devices.cpu.generating.lowering.sums import Sums
 from atoll.devices.cpu.generating.targets import Multiplier, Vectors
 from atoll.devices.fusion import steps
 from atoll.devices.fusion.expressions import Producer, Term, flatten, substituted
