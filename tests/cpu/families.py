@@ -445,6 +445,12 @@ def transposes(s):
     return [s.b.transpose(x, s.pick([0, 2, 1], [2, 0, 1], [2, 1, 0])), s.b.transpose(narrow, [1, 0])]
 
 
+@family(6, "transposed lines")
+def narrow_transposes(s):
+    x = s.fed((s.pick(1, 2), s.pick(64, 65, 127, 200), s.edge(least=16)), s.turn("int8", "uint8", "int16"))
+    return s.b.transpose(x, s.pick([0, 2, 1], [2, 0, 1]))
+
+
 @family(4, "gather", "checked")
 def gathers(s):
     x, axis = s.fed((s.edge(9, 2), s.edge(17, 2), s.edge(33, 2)), s.turn(*KINDS)), s.up_to(2, 0)

@@ -69,6 +69,10 @@ def _flags(kernel, views, target):
     if isinstance(kernel, ElementwiseKernel):
         walk = kernel._walk(target.lanes, views, max(view.dtype.itemsize for view in views))[1]
         yield (
+            "transposed lines",
+            1 < walk.rows < walk.lanes > target.lanes and views[0].strides[walk.axis] > 1,
+        )
+        yield (
             "transposed blocks",
             walk.rows == walk.lanes and any(v.strides[walk.axis] > 1 for v in views[:-1]),
         )

@@ -198,6 +198,15 @@ class Vectors(Doubles):
                     rows[a], rows[a + distance] = (pair[0].shuffle(mask, pair[1]) for mask in (first, second))
         return [rows[a & ~3 | a >> 1 & 1 | (a & 1) << 1] for a in range(size)]
 
+    def transpose_blocks(self, rows: Sequence[Value]) -> list[Value]:
+        """Each 128 bits as a square block of its own, by interleaving the first rows with the last."""
+        size, half = len(rows), len(rows) // 2
+        low, high = np.arange(2 * rows[0].lanes).reshape(2, -1, 2, half).transpose(2, 1, 3, 0)
+        masks, rows = (low.ravel().tolist(), high.ravel().tolist()), list(rows)
+        for _ in range(size.bit_length() - 1):
+            rows = [rows[a].shuffle(mask, rows[a + half]) for a in range(half) for mask in masks]
+        return rows
+
     def prefetch(self, pointer: Pointer, nearest: bool = False) -> None:
         """Into the second cache, or the nearest."""
         read, level, data = (self.constant(flag, I32) for flag in (0, 2 + nearest, 1))

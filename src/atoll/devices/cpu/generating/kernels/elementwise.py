@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from atoll.devices.cpu.generating.kernels.patch import GROUP, Patch, VectorSite, cover
+from atoll.devices.cpu.generating.kernels.patch import BLOCK, GROUP, Patch, VectorSite, cover
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
@@ -17,6 +17,7 @@ from atoll.devices.fusion.views import View
 from atoll.graph import Shape
 
 PER_CYCLE = 2.5  # Vector instructions.
+_LINE = 64  # Bytes.
 _LONG_RECIPE = 48  # Instructions, past which unrolling only adds code.
 
 
@@ -93,27 +94,35 @@ class ElementwiseKernel(Kernel):
                 wide *= 2  # A copy of a narrow type can fill the registers.
             walk = walk_along(shape, axis, wide, 1 if extra else vectors)
             choices.append((walk.vectors(shape) * (size + extra), walk))
-            for across in range(len(shape)):
-                out, rows = operands[-1], shape[across]
-                if (
-                    1 < rows == out.strides[axis] <= GROUP
-                    and out.strides[across] == 1
-                    and shape[axis] >= lanes
-                ):
-                    walk = Walk(axis, lanes, lanes, across, rows)  # `Patch.store` interleaves them.
-                    choices.append((walk.vectors(shape) * (size + extra - 2 * lanes + rows), walk))
-                turned = [operand for operand in operands[:-1] if operand.strides[across] == 1]
-                if (
-                    extra
-                    and turned
-                    and across != axis
-                    and min(shape[axis], shape[across]) >= lanes
-                    and vectors > 2
-                ):
-                    walk = Walk(axis, lanes, lanes, across, lanes)
-                    extra_left = extra - access_cost(turned, axis, lanes) + 4 * len(turned)
-                    choices.append((walk.vectors(shape) * (size + extra_left), walk))
+            for across in range(len(shape)) if extra else ():
+                choices += self._turning(lanes, operands, widest, axis, across)
         return min(reversed(choices), key=lambda choice: choice[0])
+
+    def _turning(
+        self, lanes: int, operands: Sequence[Any], widest: int, axis: int, across: int
+    ) -> Iterator[tuple[float, Walk]]:
+        """Walks that take several rows at once, where an operand's vectors lie across the others'."""
+        out, size = operands[-1], instructions(self.recipe) + 1
+        shape, extra = out.shape, access_cost(operands, axis, lanes)
+        length, rows = shape[axis], shape[across]
+        if 1 < rows == out.strides[axis] <= GROUP and out.strides[across] == 1 and length >= lanes:
+            walk = Walk(axis, lanes, lanes, across, rows)  # `Patch.store` interleaves them.
+            yield walk.vectors(shape) * (size + extra - 2 * lanes + rows), walk
+        turned = [operand for operand in operands[:-1] if operand.strides[across] == 1]
+        if not turned or across == axis:
+            return
+        if min(length, rows) >= lanes and size < _LONG_RECIPE:
+            walk = Walk(axis, lanes, lanes, across, lanes)
+            yield (
+                walk.vectors(shape) * (size + extra - access_cost(turned, axis, lanes) + 4 * len(turned)),
+                walk,
+            )
+        copies = len(self.recipe.steps) == 1 and out.strides[axis] == 1
+        if copies and widest < 4 and length * widest >= _LINE and rows * widest >= BLOCK:
+            walk = Walk(
+                axis, _LINE // widest, _LINE // widest, across, BLOCK // widest
+            )  # It writes whole lines.
+            yield walk.vectors(shape) * (size + 4 + _LINE / lanes), walk
 
     def cycles(self, target: type[Vectors], views: Sequence[View]) -> float:
         return self._walk(target.lanes, views, max(view.dtype.itemsize for view in views))[0] / PER_CYCLE

@@ -14,6 +14,7 @@ from atoll.devices.fusion.recipes import follow
 from atoll.devices.fusion.vectors import Vectors
 
 GROUP = 4  # Vectors that are finished together. Four of int32 pack into one of bytes.
+BLOCK = 16  # Bytes within which every target shuffles quickly.
 _SHUFFLED_STRIDE = 4  # Up to here it pays to load the gaps too.
 
 
@@ -88,12 +89,14 @@ class Patch:
                 )
                 for at, n in places
             ]
-        if stride not in (0, 1) and places == [(places[0][0] + row, lanes) for row in range(lanes)]:
-            pointer = (operand.pointer + places[0][0]).view(
-                U8 if operand.pointer.dtype == BOOL else operand.pointer.dtype
-            )
-            rows = self.v.transpose([(pointer + lane * stride).load(lanes) for lane in range(lanes)])
-            return [steps.from_memory(row, operand.pointer.dtype, zero) for row in rows]
+        size, dtype = len(places), operand.pointer.dtype
+        square = size in (lanes, BLOCK // dtype.itemsize) and not lanes % size and size > 1
+        if square and stride not in (0, 1) and places == [(places[0][0] + row, lanes) for row in range(size)]:
+            pointer = (operand.pointer + places[0][0]).view(U8 if dtype == BOOL else dtype)
+            columns = [(pointer + lane * stride).load(size) for lane in range(lanes)]
+            turn = self.v.transpose_blocks if size * dtype.itemsize == BLOCK else self.v.transpose
+            rows = turn([self.v.join(columns[first::size]) for first in range(size)])
+            return [steps.from_memory(row, dtype, zero) for row in rows]
         whole = stride == 1 and all(used == lanes == 4 for _, used in places)
         if self.v.shuffles_bytes and whole and operand.pointer.dtype == I8:
             return [steps.from_memory(each, I8, zero) for each in _words(operand.pointer, places)]
