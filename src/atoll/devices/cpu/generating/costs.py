@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from atoll.devices.cpu.generating.batches import MOST_TASKS, cut
-from atoll.devices.cpu.generating.targets import Vectors
+from atoll.devices.cpu.generating.targets import CACHE_LINE, Vectors
 from atoll.devices.fusion.kernel import Launch, ceiling
 from atoll.devices.fusion.views import Storage, View
 
@@ -18,7 +18,7 @@ _CALL, _TASK, _STAGE, _SHARE = 25, 300, 4_000, 500  # Cycles of overhead.
 # Bytes a cycle, for buffers up to so large. They overstate the wait, which arithmetic mostly hides.
 _BANDWIDTHS = ((24 << 10, 256), (256 << 10, 64), (8 << 20, 20), (math.inf, 8))
 _CROSSING = 0.3  # Cycles for a byte to go from one core's cache to another's.
-_CONTENDED, _LINE = 3.0, 64  # Cycles for a byte whose line two cores write at once, and a line's bytes.
+_CONTENDED = 3.0  # Cycles for a byte whose line two cores write at once.
 _OWN_CACHE = 1 << 20  # Bytes. What does not fit there is as far from every core.
 _MOST_SHARES = 2048
 
@@ -98,7 +98,7 @@ class Costs:
         if self.threads == 1 or out.buffer.local:
             return 0.0
         run = out.shape[axis] * abs(out.strides[axis]) * out.dtype.itemsize / self.threads
-        return _CONTENDED * out.footprint() if run < _LINE else 0.0
+        return _CONTENDED * out.footprint() if run < CACHE_LINE else 0.0
 
     def elapsed(self, each: float, tasks: int, uneven: bool = False) -> float:
         """Cycles until a batch ends, where one task takes `each`.

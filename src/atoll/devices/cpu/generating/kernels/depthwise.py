@@ -94,12 +94,8 @@ class Depthwise(Kernel):
         feeding = _ROW_CYCLES + self.columns.size * vectors * (instructions(self.feed) + 3) / PER_CYCLE
         if self.contraction:
             feeding += self.contraction.rows(target, self.columns.size).cycles
-        window = (
-            self.terms
-            * self.groups
-            * self.columns.taps
-            * max(tile * self.product.cycles, self.product.latency)
-        )
+        products = self.terms * self.groups * self.columns.taps
+        window = products * max(tile * self.product.cycles, self.product.latency)
         window += tile * instructions(self.last) / PER_CYCLE
         reading = ceiling(self.columns.outputs, tile) * vectors * window
         fed = min(self.rows._replace(outputs=outputs).reach, self.rows.size)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from atoll.devices.cpu.generating.kernels.patch import BLOCK, GROUP, Patch, VectorSite, cover
-from atoll.devices.cpu.generating.targets import Vectors
+from atoll.devices.cpu.generating.targets import CACHE_LINE, Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
 from atoll.devices.fusion.language import Index
@@ -17,7 +17,6 @@ from atoll.devices.fusion.views import View
 from atoll.graph import Shape
 
 PER_CYCLE = 2.5  # Vector instructions.
-_LINE = 64  # Bytes.
 _LONG_RECIPE = 48  # Instructions, past which unrolling only adds code.
 
 
@@ -113,16 +112,13 @@ class ElementwiseKernel(Kernel):
             return
         if min(length, rows) >= lanes and size < _LONG_RECIPE:
             walk = Walk(axis, lanes, lanes, across, lanes)
-            yield (
-                walk.vectors(shape) * (size + extra - access_cost(turned, axis, lanes) + 4 * len(turned)),
-                walk,
-            )
+            left = extra - access_cost(turned, axis, lanes) + 4 * len(turned)
+            yield walk.vectors(shape) * (size + left), walk
         copies = len(self.recipe.steps) == 1 and out.strides[axis] == 1
-        if copies and widest < 4 and length * widest >= _LINE and rows * widest >= BLOCK:
-            walk = Walk(
-                axis, _LINE // widest, _LINE // widest, across, BLOCK // widest
-            )  # It writes whole lines.
-            yield walk.vectors(shape) * (size + 4 + _LINE / lanes), walk
+        if copies and widest < 4 and length * widest >= CACHE_LINE and rows * widest >= BLOCK:
+            line = CACHE_LINE // widest
+            walk = Walk(axis, line, line, across, BLOCK // widest)
+            yield walk.vectors(shape) * (size + 4 + CACHE_LINE / lanes), walk
 
     def cycles(self, target: type[Vectors], views: Sequence[View]) -> float:
         return self._walk(target.lanes, views, max(view.dtype.itemsize for view in views))[0] / PER_CYCLE

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from atoll.devices.cpu.generating.targets import Vectors
+from atoll.devices.cpu.generating.targets import CACHE_LINE, Vectors
 from atoll.devices.fusion.kernel import ceiling
 from atoll.devices.fusion.language import Index, Pointer
 
-_LINE = 64  # Bytes.
 _LEAD = 16 << 10  # Bytes that are read in the time that one takes to come from memory.
 
 
@@ -21,7 +20,7 @@ class Fetch(NamedTuple):
     nearest: bool
 
     def emit(self, v: Vectors, step: Index, count: int) -> None:
-        for line in range(0, count * self.most, _LINE):
+        for line in range(0, count * self.most, CACHE_LINE):
             v.prefetch(self.start + step * self.share + line, self.nearest)
 
 

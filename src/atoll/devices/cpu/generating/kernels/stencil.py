@@ -17,7 +17,7 @@ import numpy as np
 
 from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE
 from atoll.devices.cpu.generating.kernels.patch import Patch, VectorSite
-from atoll.devices.cpu.generating.targets import Vectors
+from atoll.devices.cpu.generating.targets import CACHE_LINE, Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling
 from atoll.devices.fusion.language import I64, Index, Value
@@ -29,7 +29,7 @@ from atoll.operators.geometry import Axis
 _COLUMN, _CHANNEL = 3, 4  # Of the outputs. The input has the window's rows before these.
 _MOST_COLUMNS = 8
 _MOST_COPIES = 5  # Of a strip's code.
-_LINE, _WAY, _WAYS = 64, 4096, 8  # A usual nearest cache: the bytes of a line and of a way, and its ways.
+_WAY, _WAYS = 4096, 8  # A usual nearest cache: the bytes of a way, and its ways.
 _ARRIVING = 1.2  # Cycles that a new vector of the input takes to come from the second cache.
 _CLOSE_ROWS = 6  # With a larger dilation, a row has left the nearest cache before it is read again.
 _MOST_FETCHED = 48  # Channels.
@@ -71,17 +71,14 @@ class Stencil(Kernel):
             {x * stride + tap * dilation for x in range(self._strip()) for tap in range(self.columns.taps)}
         )
 
-    def _inside(self, start: int, places: Sequence[int]) -> tuple[int, ...]:
-        """Those of a strip's places that exist."""
-        first = start * self.columns.stride - self.columns.before
-        return tuple(places[bisect_left(places, -first) : bisect_left(places, self.columns.size - first)])
-
-    def _runs(self) -> dict[tuple[int, ...], list[int]]:
-        """The starts of the strips that have the same `_inside`."""
-        count, size, places = self.columns.outputs, self._strip(), self._places()
-        runs: dict[tuple[int, ...], list[int]] = {}
-        for start in range(0, count, size):
-            runs.setdefault(self._inside(min(start, count - size), places), []).append(start)
+    def _runs(self) -> dict[tuple[int, int], list[int]]:
+        """The starts of neighbouring strips, by the first of `_places` that the image has and their end."""
+        columns, size, places = self.columns, self._strip(), self._places()
+        runs: dict[tuple[int, int], list[int]] = {}
+        for start in range(0, columns.outputs, size):
+            first = min(start, columns.outputs - size) * columns.stride - columns.before
+            inside = bisect_left(places, -first), bisect_left(places, columns.size - first)
+            runs.setdefault(inside, []).append(start)
         return runs
 
     def tile_offsets(self, row: int, column: int) -> set[int]:
@@ -95,8 +92,8 @@ class Stencil(Kernel):
             return None
         if not np.diff(self.rows.taps_inside()).all():
             return None
-        lines = {offset // _LINE for offset in self.tile_offsets(row_bytes, column_bytes)}
-        evicts = max(Counter(line % (_WAY // _LINE) for line in lines).values()) > _WAYS
+        lines = {offset // CACHE_LINE for offset in self.tile_offsets(row_bytes, column_bytes)}
+        evicts = max(Counter(line % (_WAY // CACHE_LINE) for line in lines).values()) > _WAYS
         if self.rows.taps > 1 and self.rows.dilation <= _CLOSE_ROWS and not evicts:
             return self
         return None if self.rows.taps > 1 and self.rows.dilation == 1 else replace(self, goes_down=False)
@@ -112,15 +109,15 @@ class Stencil(Kernel):
     def multiplies_floats(self, operands: Sequence[Operand]) -> bool:
         return True
 
-    def _strips(self, v: Vectors, end: Index | None) -> Iterator[tuple[Index, tuple[int, ...]]]:
-        """Each one's start and `_inside`, once for each run of strips that are alike."""
+    def _strips(self, v: Vectors, end: Index | None) -> Iterator[tuple[Index, list[int]]]:
+        """Each one's start and the places that exist, once for each run of strips that are alike."""
         count, size = self.columns.outputs, self._strip()
-        for inside, starts in self._runs().items():
+        for (first, stop), starts in self._runs().items():
             with (
                 v.loop(starts[-1] + 1, start=starts[0], step=size) as loop,
                 nullcontext() if end is None else v.when(v.value(loop.index) < end),
             ):
-                yield v.within(v.value(loop.index), count, size), inside
+                yield v.within(v.value(loop.index), count, size), self._places()[first:stop]
 
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
         shape, size = list(map(operands[-1].end, range(3))), self._strip()
@@ -147,7 +144,7 @@ class Stencil(Kernel):
         """The next row's new inputs. A strip's pieces are too short for the processor to foresee them."""
         pixel = self.width * below.pointer.dtype.itemsize
         for row in range(self.rows.stride):
-            for x in range(0, size * self.columns.stride, max(_LINE // pixel, 1)):
+            for x in range(0, size * self.columns.stride, max(CACHE_LINE // pixel, 1)):
                 v.prefetch(below.at((0, 0, 0, row, x)).pointer, nearest=True)
 
     def _add_row(
@@ -156,7 +153,7 @@ class Stencil(Kernel):
         sums: list[Value],
         line: Operand,
         weights: Operand,
-        inside: tuple[int, ...],
+        inside: Sequence[int],
         used: int,
     ) -> list[Value]:
         columns, sums = self.columns, list(sums)

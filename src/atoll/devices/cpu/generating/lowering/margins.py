@@ -23,7 +23,7 @@ _MOST_PIXELS = 1 << 16
 class Inside(NamedTuple):
     """For each of the first few tap axes, the taps that a pixel needs."""
 
-    table: np.ndarray  # [*pixels, axis, first and end]
+    table: View  # [*outputs, axis, first and end]
     bounds: Bounds
 
 
@@ -39,7 +39,7 @@ def inside(axes: Sequence[Axis], windows: View, runs: View, weights: np.ndarray)
     first, outputs = len(windows.shape) - len(axes) - 1, [axis.outputs for axis in axes]
     if runs.shape[-1] < _FEWEST_PRODUCTS or math.prod(outputs) > _MOST_PIXELS:
         return None
-    tables, share, slack = [], 1.0, 0.0
+    tables, gaps, share, slack = [], [0] * len(axes), 1.0, 0.0
     long = [(place, axis) for place, axis in enumerate(axes) if axis.taps > 1]
     for (place, axis), run in zip(long, runs.axes[first:-1], strict=False):
         if run != windows.axes[first + place] or (part := share_inside(axis)) > 1 - _WORTH_SKIPPING:
@@ -47,12 +47,14 @@ def inside(axes: Sequence[Axis], windows: View, runs: View, weights: np.ndarray)
         taps, later = axis.taps_inside(), len(axes) - 1 - place
         taps[:, 0] = np.minimum(taps[:, 0], axis.taps - 1)  # A loop has at least one turn.
         tables.append(np.broadcast_to(taps.reshape(-1, *[1] * later, 2), (*outputs, 2)))
-        share *= part
+        share, gaps[place] = share * part, int(place > 0)
         if not later:  # Tiles lie along this axis, and one that crosses a bound takes both sides' taps.
             slack = _CROSSING * (axis.taps - 1) / max(axis.taps * axis.outputs * part, 1)
     if not tables or (weights.dtype == F32 and not np.isfinite(weights).all()):
         return None
-    return Inside(np.stack(tables, -2), Bounds(len(tables), share, slack))
+    # A tile goes by its first and last rows. A gap keeps their axis from merging with the one outside it.
+    table = View.constant(np.pad(np.stack(tables, -2), [(0, gap) for gap in (*gaps, 0, 0)]))
+    return Inside(table._replace(shape=(*outputs, len(tables), 2)), Bounds(len(tables), share, slack))
 
 
 def tap_biases(packed: np.ndarray, zero: int, taps: Shape, width: int) -> np.ndarray:

@@ -85,11 +85,9 @@ class Sums(Producer):
             return False
         readable = self.product.group == weights.strides[self.rank + 1] == 1
         compact = weights.strides[-1] % self.low.target.lanes == 0 and weights.strides[-1] <= _COMPACT_STRIDE
-        rows = (
-            self.pixels
-            * self.shape[self.rank]
-            // math.prod(_distinct(weights, self.rank + 1).shape[: self.rank + 1])
-        )
+        rows = self._rows() * (
+            1 if weights.strides[self.rank] else self.shape[self.rank]
+        )  # Groups may share.
         return readable and weights.dtype == self.product.weights and (compact or rows <= _UNPACKED_ROWS)
 
     def _rows(self) -> int:
@@ -144,11 +142,8 @@ class Sums(Producer):
                 operands = merged(operands, 0, self.rank + 2)
                 size, depth = self.live_depth, len(operands[0].shape) - 1
                 stops = [Stop(depth, size, Fraction(1), Fraction(0))] if size else []
-                self.low.launch(
-                    Dot(len(operands[-1].shape) - 1, contraction, last, self.low.distant_weights),
-                    operands,
-                    stops=stops,
-                )
+                kernel = Dot(len(operands[-1].shape) - 1, contraction, last, self.low.distant_weights)
+                self.low.launch(kernel, operands, stops=stops)
 
         self.low.writable(out, self.shape, write)
 
@@ -182,16 +177,10 @@ class Sums(Producer):
         if contraction.probes:
             totals = self.low.once((self.inputs, "totals"), self._totals)
             operands.append(totals.inserted(self.rank + 1, blocks.number, blocks.width))
-        if contraction.bounds.axes:
-            operands.append(self._bounds.inserted(self.rank, groups, blocks.number, blocks.width))
+        if self.inside:
+            bounds = self.inside.table.broadcast((*self.shape[: self.rank], contraction.bounds.axes, 2))
+            operands.append(bounds.inserted(self.rank, groups, blocks.number, blocks.width))
         return contraction, operands
-
-    @once
-    def _bounds(self) -> View:
-        """[*pixels, axis, first and end]"""
-        assert self.inside
-        table = self.inside.table
-        return self.low.constant(table, shape=(*self.shape[: self.rank], *table.shape[-2:]))
 
     def _totals(self) -> View:
         shape, kept = self.inputs.shape, self.rank + 1
@@ -297,13 +286,9 @@ class Sums(Producer):
             first = View.constant(stored, name=weights.name, layout="blocked").inserted(2, blocks.width)
         if self.inputs.zero and (count := contraction.bounds.axes) and usual is not None:
             by_tap = tap_biases(usual if parts else packed, self.inputs.zero, self.taps[:count], blocks.width)
-            bias, contraction = (
-                bias - by_tap.sum(tuple(range(2, 2 + count))),
-                replace(contraction, corrected=True),
-            )
-            extras.append(
-                low.constant(by_tap.astype(product.sums)).transpose([0, 1, 2 + count, *range(2, 2 + count)])
-            )
+            taps = range(2, 2 + count)
+            bias, contraction = bias - by_tap.sum(tuple(taps)), replace(contraction, corrected=True)
+            extras.append(low.constant(by_tap.astype(product.sums)).transpose([0, 1, 2 + count, *taps]))
         return contraction, [first, low.constant(bias.astype(product.sums)), *extras]
 
     @once

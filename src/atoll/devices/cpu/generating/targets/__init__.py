@@ -16,4 +16,6 @@ TARGETS: dict[str, type[Vectors]] = {
 
 BASELINES: dict[str, type[Vectors]] = {target.triple: target for target in (Sse2, Neon)}
 
-__all__ = ["BASELINES", "TARGETS", "Multiplier", "Vectors"]
+CACHE_LINE = 64  # Bytes.
+
+__all__ = ["BASELINES", "CACHE_LINE", "TARGETS", "Multiplier", "Vectors"]
