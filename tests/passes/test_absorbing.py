@@ -64,3 +64,11 @@ def test_a_wide_dilation_keeps_only_the_taps_that_reach_the_image(taps, dilation
     b, weights = atoll.Builder(), np.random.default_rng(0).normal(size=(2, taps, taps, 2))
     graph = checked_passes(b.build(b.conv2d(b.input("x", (1, 20, 20, 2)), weights, dilation=dilation)))
     assert graph.nodes[-1].input(1).shape == (2, kept, kept, 2)
+
+
+def test_dropping_taps_leaves_a_dynamic_range_input_whole():
+    """Pixels that no window holds still count in the range by which it is quantized."""
+    b, values = atoll.Builder(), np.random.default_rng(0).integers(-99, 99, (4, 3, 1, 2))
+    y = b.conv2d(b.input("x", (1, 1, 8, 2)), b.constant(values, "int8", scale=0.01), stride=(1, 4))
+    for seed in range(8):
+        assert checked_passes(b.build(y), seed).nodes[-1].input(1).shape == (4, 1, 1, 2)

@@ -149,7 +149,10 @@ def _drop_idle_taps(add: Composer, node: Node, private: dict[Tensor, Node]) -> N
         return
     data = np.ascontiguousarray(w.data[tuple(kept)])
     padded = add("PAD", x, np.array([*margins, (0, 0)], np.int32)) if np.any(margins) else x
-    if (shape := (x.shape[0], *reaches, x.shape[3])) != padded.shape:  # Fewer taps may fit in more places.
-        padded = add("SLICE", padded, [0] * 4, list(shape))
+    strides = operator_of(node, Conv2D).strides()
+    if (np.subtract(padded.shape[1:3], reaches) >= strides).any():  # Fewer taps fit in more places.
+        if w.quantized != x.quantized:  # All of the image counts in the range by which it is quantized.
+            return add.nodes.clear()
+        padded = add("SLICE", padded, [0] * 4, [x.shape[0], *reaches, x.shape[3]])
     weights, settings = replace(w, shape=data.shape, data=data), node.attributes | {"padding": "VALID"}
     add(node.operator, padded, weights, *node.inputs[2:], out=node.output, **settings)

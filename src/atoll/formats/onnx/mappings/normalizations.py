@@ -91,10 +91,9 @@ def _by_groups(x: Traced, groups: int, scale: Traced, bias: Traced, epsilon: flo
 
     centre = mean(x)
     factor = (mean((x - spread(centre)).apply("SQUARE")) + epsilon).apply("RSQRT")
-    # Centring again, in other words, is quicker than storing the first result.
-    return (x + spread(-centre)) * spread(factor * scale.reshape([groups, -1])) + spread(
-        bias.reshape([groups, -1])
-    )
+    gain, shift = spread(factor * scale.reshape([groups, -1])), spread(bias.reshape([groups, -1]))
+    # As a sum it is no twin of the difference above, which would then have to be stored.
+    return (x + spread(-centre)) * gain + shift
 
 
 @maps("InstanceNormalization")
