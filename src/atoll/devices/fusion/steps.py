@@ -17,6 +17,7 @@ from atoll.operators import Elementwise, arithmetic, lookup
 Function = TypeVar("Function", bound=Callable[..., Any])
 INSTRUCTIONS: dict[Callable[..., Any], int] = {}  # Where a step takes about so many, not one.
 TOGETHER: set[Callable[..., Any]] = set()  # These take and give a list of vectors, not one.
+_ABREAST = 4  # Vectors in a long formula. Even with 16 registers, that hides more waiting than it spills.
 
 
 class Table(NamedTuple):
@@ -188,9 +189,9 @@ def formula(v: Vectors, *arguments: Any) -> Value:
 def long_formula(v: Vectors, *arguments: Any) -> list[Value]:
     """Several vectors as one, which interleaves their long chains of dependent instructions."""
     *columns, name, attributes = arguments
-    together, results = v.registers // 8, []
-    for start in range(0, len(columns[0]), together):
-        joined = [v.join(column[start : start + together]) for column in columns]
+    results = []
+    for start in range(0, len(columns[0]), _ABREAST):
+        joined = [v.join(column[start : start + _ABREAST]) for column in columns]
         results += formula(v, *joined, name, attributes).parts(columns[0][0].lanes)
     return results
 
