@@ -155,7 +155,7 @@ def test_a_loop_whose_value_grows_stays_in_generated_code():
         inputs = weights(1, 8), np.int32(count)
         assert_identical(net.run(*inputs), reference.run(*inputs), 1e-3)
     assert net.outputs[0].dynamic
-    assert net._opened().latest().plan.bounds.capacities == [1024]
+    assert net._opened().latest().plan.bounds.capacities == [1, 1024]
 
 
 @pytest.mark.slow

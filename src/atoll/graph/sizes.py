@@ -22,8 +22,8 @@ class Atom(NamedTuple):
     name: str  # It identifies the atom, and sorts it.
     low: int
     high: int
-    full: int  # Its value when every symbol is at its capacity.
-    operation: str | int  # "//", "min", "max", or a symbol's number.
+    full: int  # Its value when every symbol is at its capacity, unless it has room of its own.
+    operation: str | int  # "//", "min", "max", a symbol's number, or "+" for one with room of its own.
     arguments: tuple[Size, ...] = ()
 
 
@@ -118,6 +118,19 @@ class Size:
 
     def __mod__(self, other: Size | int) -> Size:
         return self - self // other * other
+
+    def with_room(self, room: int) -> Size:
+        """The same value, whose `full` is this."""
+        atom = Atom(f"[{self}]", *self.bounds, room, "+", (self, Size(0)))
+        return Size([((atom,), 1)])
+
+    def bare(self) -> Size:
+        """With no room of its own for any part, so that those may cancel."""
+
+        def of(atom: Atom) -> Size:
+            return atom.arguments[0].bare() if atom.operation == "+" else Size([((atom,), 1)])
+
+        return sum((product(map(of, term)) * factor for term, factor in self.terms), Size(0))
 
     def over(self, divisor: Size) -> Size | None:
         """The quotient, if the division is exact whatever the symbols are."""

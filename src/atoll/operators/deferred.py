@@ -32,8 +32,8 @@ class Site:
             raise Unsettled
         return tensor.shape
 
-    def integers(self, tensor: Tensor) -> list[int]:
-        """The values of a tensor that is not constant."""
+    def integers(self, tensor: Tensor, within: Tensor | None) -> list[int]:
+        """The values of a tensor that is not constant. They may be places anywhere `within` another."""
         raise Unsettled
 
     def vector(self, sizes: Sequence[int]) -> Tensor:

@@ -94,10 +94,12 @@ class Traced:
             raise Unsettled
         return self.data
 
-    def integers(self) -> list[int]:
+    def integers(self, within: Traced | None = None) -> list[int]:
         if self.dtype.kind not in "iu" or self.size > MANY:
             raise ModelError(f"{self.tensor} must hold a few integers")
-        return self.writer.site.integers(self.tensor) if self.data is None else self.data.ravel().tolist()
+        if self.data is None:
+            return self.writer.site.integers(self.tensor, within.tensor if within else None)
+        return self.data.ravel().tolist()
 
     def integer(self) -> int:
         return self.single().integers()[0]

@@ -36,7 +36,8 @@ from atoll.passes.bounding import (  # noqa: F401
 )
 from atoll.passes.bounding.padded import Padded, axes_of
 from atoll.passes.bounding.rules import call
-from atoll.passes.bounding.scope import Scope, Symbols, Untaught
+from atoll.passes.bounding.scope import Scope, Untaught
+from atoll.passes.bounding.symbols import Cramped, Symbols
 from atoll.passes.simplifier import Budget
 from atoll.passes.tracer import FOLDED_BYTES, allowance, named_outputs
 from atoll.sizing import Bounds, Formula, Room
@@ -54,10 +55,9 @@ class Bounder:
         room = self.room
         if room is None or not (room.free or any(tensor.dynamic for tensor in graph.tensors())):
             return graph
-        self._budget.folded_bytes = allowance(graph)  # Recipes have yet to lay out their weights.
         symbols = None
         try:
-            return self._bounded(graph, room)
+            return self._with_enough_room(graph, room)
         except Untaught as error:
             reason, symbols = f"{error.where or 'the state'} needs fixed sizes", error.symbols
         except ModelError as error:
@@ -66,12 +66,26 @@ class Bounder:
             raise Unbounded(reason, symbols)
         return graph
 
-    def _bounded(self, graph: Graph, room: Room) -> Graph:
+    def _with_enough_room(self, graph: Graph, room: Room) -> Graph:
+        count = len({number for _, _, number in room.free})
+        wishes = {count + number: size for number, size in room.data}
+        wary = wishes.get(count, 1) > 1
+        while True:
+            self._budget.folded_bytes = allowance(graph)  # Recipes have yet to lay out their weights.
+            try:
+                return self._bounded(graph, room, wishes, wary)
+            except Cramped as more:
+                wishes |= more.room
+            except (Untaught, ModelError):
+                if not wary:
+                    raise
+                wary = False  # The usual runs must keep their generated code.
+
+    def _bounded(self, graph: Graph, room: Room, wishes: dict[int, int], wary: bool) -> Graph:
         count = len(graph.inputs) - len(graph.states)
         capacities = {number: graph.inputs[position].shape[axis] for position, axis, number in room.free}
         symbols = [Size.symbol(number, 1, capacities[number]) for number in range(len(capacities))]
-        wishes = {len(symbols) + number: size for number, size in room.data}
-        scope = Scope(Symbols(self._budget, [symbol.full for symbol in symbols], wishes))
+        scope = Scope(Symbols(self._budget, [symbol.full for symbol in symbols], len(symbols), wishes, wary))
         given = Tensor("sizes", (max(len(symbols), 1),), np.dtype(np.int32))
         for number, symbol in enumerate(symbols):
             scope.values[number] = scope.clamped(scope.op("GATHER", given, number), 0, symbol.full)
@@ -90,6 +104,8 @@ class Bounder:
         if any(x.live for x in results[kept:]):
             raise Untaught(*(size for x in results[kept:] for size in x.shape))
         data = range(len(symbols), len(scope.shared.capacities))
+        if data:
+            scope.needed[data[0]] = _wariness(scope)
         # The scalars that extents name are outputs only so that they are computed and kept.
         well = scope.cast(scope.all_of(scope.checks), np.int32)
         report = scope.op("PACK", well, *(scope.needed[number] for number in data), *scope.counts())
@@ -99,11 +115,25 @@ class Bounder:
         inputs.insert(count, given)
         bounded = Graph(inputs, outputs, scope.nodes(outputs), graph.name, graph.states)
         verify(bounded)
-        self.bounds = _bounds(scope.shared, len(symbols), results[:kept], room, report.size)
+        self.bounds = _bounds(scope.shared, results[:kept], room, report.size)
         return bounded
 
 
-def _bounds(shared: Symbols, count: int, results: list[Padded], room: Room, reported: int) -> Bounds:
+def _wariness(scope: Scope) -> Tensor:
+    """2 if a run has failed though it had all the room that it needed, and otherwise 0."""
+    if not scope.shared.presumed:
+        return scope.constant(0)
+    needed, capacities = scope.op("PACK", *scope.needed.values()), scope.shared.capacities
+    rooms = [capacities[number] for number in scope.needed]
+    fits, signs = (
+        scope.op("REDUCE_ALL", scope.op(name, needed, bound, dtype=np.bool_), [0])
+        for name, bound in (("LESS_EQUAL", rooms), ("GREATER_EQUAL", 0))
+    )
+    failed = scope.op("LOGICAL_NOT", scope.all_of([signs, *scope.checks]))
+    return scope.select(scope.all_of([fits, failed]), scope.constant(2), 0)
+
+
+def _bounds(shared: Symbols, results: list[Padded], room: Room, reported: int) -> Bounds:
     steps: dict[Formula, int] = {}
 
     def step(operation: str, a: int, b: int = 0) -> int:
@@ -112,16 +142,13 @@ def _bounds(shared: Symbols, count: int, results: list[Padded], room: Room, repo
     def number(size: Size) -> int:
         return size.computed(lambda value: step("=", value), lambda symbol: step("n", symbol), step)
 
-    def from_data(symbols: frozenset[int]) -> bool:
-        return max(symbols, default=0) >= count and bool(symbols)
-
     return Bounds(
         free=room.free,
         capacities=shared.capacities,
-        guards=[number(size) for size in shared.guards if not from_data(size.symbols)],
-        late_guards=[number(size) for size in shared.guards if from_data(size.symbols)],
+        guards=[number(size) for size in shared.guards if not shared.of_data(size)],
+        late_guards=[number(size) for size in shared.guards if shared.of_data(size)],
         outputs=[[[(number(size), size.full) for size in axis] for axis in x.axes] for x in results],
-        dynamic=[from_data(x.symbols) for x in results],
+        dynamic=[any(shared.of_data(size) for axis in x.axes for size in axis) for x in results],
         reported=reported,
         steps=list(steps),
     )

@@ -24,6 +24,7 @@ _LONGEST = 2000  # Characters of a size, which otherwise could double with each 
 # The first room for a total of counts, which saves a speech model a second compile.
 _EACH_COUNT, _MOST_GUESSED, _DEEPEST = 4, 2048, 12
 _EXACT_FLOAT = 2**24
+_DERIVED_STEPS = 8
 _EXACT: dict[str, Callable[..., Size]] = {
     "ADD": operator.add,
     "SUB": operator.sub,
@@ -79,8 +80,21 @@ def sizes_in(scope: Scope, x: Padded, usual: int = USUAL_ROOM) -> list[Size]:
     return list(_from_data(scope, x.tensor, usual).flat)
 
 
+def shape_in(scope: Scope, x: Padded, usual: int = USUAL_ROOM) -> list[Size]:
+    """As `sizes_in`, where they become the sizes of axes."""
+    return list(map(scope.shared.roomy, sizes_in(scope, x, usual)))
+
+
+def _derived(scope: Scope, tensor: Tensor, depth: int = _DERIVED_STEPS) -> Sizes | None:
+    """What `follow` would have found, if the data had had its symbols by then."""
+    node = scope.makers.get(tensor)
+    if (found := _known(scope, tensor)) is None and depth and node and len(node.outputs) == 1:
+        found = _result(scope, node, tensor, lambda each: _derived(scope, each, depth - 1))
+    return found
+
+
 def _from_data(scope: Scope, tensor: Tensor, usual: int) -> Sizes:
-    if (found := _known(scope, tensor)) is not None:
+    if (found := _derived(scope, tensor)) is not None:
         return found
     if not _is_integer(tensor) or tensor.data is not None:
         raise Untaught
@@ -90,7 +104,7 @@ def _from_data(scope: Scope, tensor: Tensor, usual: int) -> Sizes:
         flat = scope.op("RESHAPE", tensor, [-1])
         values = [scope.op("SLICE", flat, [place], [1]) for place in range(tensor.size)]
         usual = max(usual, min(_EACH_COUNT * _counts_added(scope, tensor), _MOST_GUESSED))
-        found = array_of([scope.bind(scope.new_symbol(usual), value) for value in values], tensor.shape)
+        found = array_of([scope.from_data(value, usual) for value in values], tensor.shape)
     scope.known[tensor] = found
     return found
 
@@ -114,7 +128,7 @@ def _builds_a_shape(scope: Scope, node: Node) -> bool:
     if isinstance(found, Selection) and not isinstance(found, Relabel):
         maker = scope.makers.get(node.input(found.source))
         return maker is not None and isinstance(operators.lookup(maker.operator), Assembly)
-    return isinstance(found, Assembly | Relabel) or node.operator in ("ADD", "SUB", "MUL", "CAST")
+    return isinstance(found, Assembly | Relabel) or node.operator in ("ADD", "SUB", "MUL", "NEG", "CAST")
 
 
 def _is_integer(tensor: Tensor) -> bool:
@@ -158,7 +172,7 @@ def _function(scope: Scope, node: Node, tensor: Tensor) -> Callable[..., Size | 
     name = node.operator
 
     def quotient(a: Size, b: Size) -> Size | None:
-        if b.full < 1 or (name == "DIV" and a.full < 0):
+        if b.full < 1 or (name == "DIV" and scope.shared.usual(a) < 0):
             return None
         scope.at_least(b, 1)
         if name == "DIV":  # It rounds towards zero.

@@ -10,7 +10,7 @@ from atoll.operators import operator_of, require
 from atoll.operators.assemblies import Concatenation, MirrorPad, Pack
 from atoll.operators.checks import axis_of
 from atoll.passes.bounding import layout
-from atoll.passes.bounding.arithmetic import sizes_in
+from atoll.passes.bounding.arithmetic import shape_in, sizes_in
 from atoll.passes.bounding.padded import Padded, axes_of
 from atoll.passes.bounding.rules import fixed, in_rows, teaches
 from atoll.passes.bounding.scope import Scope, Untaught
@@ -49,6 +49,8 @@ def concatenation(scope: Scope, node: Node, *given: Padded) -> Padded:
         scope.appended[longer.tensor] = old.tensor, new.tensor
         return longer
     [whole] = scope.emit(node, values, first.resized(axis, Size(total.full)))
+    if not total.bare().symbols:  # Such as a part and the rest.
+        total = total.bare()
     places = counting = scope.counting(total.full)
     end = Size(0)
     for size in (x.shape[axis] for x in values[:-1]):  # Whatever follows a part steps over that part's gap.
@@ -107,8 +109,10 @@ def spread(scope: Scope, x: Padded, shape: list[Size]) -> Padded:
     for axis in range(x.rank):
         size, place = shape[axis - x.rank], axis - x.rank
         if x.axes[axis] != _ONE:
-            if bool(size.symbols) != (axis in x.live):
-                raise Untaught(size, x.shape[axis])
+            if axis in x.live and not size.symbols:
+                x = layout.pinned(scope, x, axis, size)
+            elif size.symbols and axis not in x.live and not scope.shared.of_data(size):
+                raise Untaught(size)
             scope.equal(size, x.shape[axis])
             axes[place] = x.axes[axis]
     return scope.move("BROADCAST_TO", x, [product(factors).full for factors in axes], axes=axes)
@@ -116,7 +120,7 @@ def spread(scope: Scope, x: Padded, shape: list[Size]) -> Padded:
 
 @teaches("BROADCAST_TO")
 def broadcast_to(scope: Scope, node: Node, x: Padded, shape: Padded) -> Padded:
-    return spread(scope, layout.as_output(scope, x, node.output), sizes_in(scope, shape))
+    return spread(scope, layout.as_output(scope, x, node.output), shape_in(scope, shape))
 
 
 @teaches("FILL")
@@ -131,7 +135,7 @@ def zeros_like(scope: Scope, node: Node, x: Padded) -> list[Padded]:
 
 @teaches("TILE")
 def tile(scope: Scope, node: Node, x: Padded, given: Padded) -> Padded:
-    counts = [count for (count,) in in_rows(x.rank, sizes_in(scope, given))]
+    counts = [count for (count,) in in_rows(x.rank, shape_in(scope, given))]
     for axis, count in enumerate(counts):
         if count != 1:
             wide = layout.widened(scope, x, axis)
@@ -173,6 +177,6 @@ def range_(scope: Scope, node: Node, *given: Padded) -> Padded:
     require(step != 0 and all(x.tensor.dtype == node.output.dtype for x in given), "the steps do not fit")
     distance = (limit - start) * (1 if step > 0 else -1)
     scope.at_least(distance)
-    count = (distance + abs(step) - 1) // abs(step)
+    count = scope.shared.roomy((distance + abs(step) - 1) // abs(step))
     values = scope.op("ADD", scope.op("MUL", scope.counting(count.full), step), scope.scalar(start))
     return scope.held(scope.cast(values, node.output.dtype), axes_of([count]))

@@ -9,13 +9,13 @@ from functools import partial
 import numpy as np
 
 from atoll.graph import Node, Tensor
-from atoll.graph.sizes import Size, product
+from atoll.graph.sizes import Size, product, smaller
 from atoll.operators import operator_of, require
 from atoll.operators.checks import axis_of
 from atoll.operators.normalizations import Softmax
 from atoll.operators.reductions import Reducer
 from atoll.passes.bounding import layout
-from atoll.passes.bounding.arithmetic import sizes_in
+from atoll.passes.bounding.arithmetic import shape_in
 from atoll.passes.bounding.padded import Factors, Padded
 from atoll.passes.bounding.rules import fixed, integers, teaches
 from atoll.passes.bounding.scope import Scope, Untaught
@@ -145,8 +145,9 @@ def cumulative_sum(scope: Scope, node: Node, x: Padded, axis: Padded) -> list[Pa
 def top_k(scope: Scope, node: Node, x: Padded, given: Padded) -> list[Padded]:
     """Equal values keep their order, so the padding comes after even the lowest live one."""
     require(x.rank and given.tensor.size == 1, "the count does not fit")
-    x, [count] = layout.compact(scope, x, x.rank - 1), sizes_in(scope, given, x.tensor.shape[-1])
+    x, [count] = layout.compact(scope, x, x.rank - 1), shape_in(scope, given, x.tensor.shape[-1])
     scope.at_least(x.shape[-1], count)
+    count = smaller(count, x.tensor.shape[-1])
     axes = x.resized(x.rank - 1, count)
     return scope.emit(node, [scope.masked(x, [x.rank - 1], -math.inf), count.full], axes, axes)
 

@@ -13,7 +13,7 @@ from atoll.operators import arithmetic, operator_of, require
 from atoll.operators.pools import Pool
 from atoll.operators.resizes import Resize
 from atoll.passes.bounding import layout
-from atoll.passes.bounding.arithmetic import sizes_in
+from atoll.passes.bounding.arithmetic import shape_in
 from atoll.passes.bounding.folds import levels_of, requantized
 from atoll.passes.bounding.layers import WINDOW, slid
 from atoll.passes.bounding.padded import Padded, axes_of
@@ -85,7 +85,7 @@ def _padded_average(scope: Scope, node: Node, x: Padded) -> Padded:
 @teaches("RESIZE_NEAREST_NEIGHBOR", "RESIZE_BILINEAR", knows="align_corners half_pixel_centers")
 def resize(scope: Scope, node: Node, x: Padded, given: Padded) -> Padded:
     """By a whole factor, each result lies at the same place whatever the size."""
-    sizes = sizes_in(scope, given)
+    sizes = shape_in(scope, given)
     require(x.rank == 4 and len(sizes) == 2, "the size does not fit")
     x, blends = layout.compact(scope, x, 1, 2), node.operator == "RESIZE_BILINEAR"
     varying = {axis: new for axis, new in enumerate(sizes, 1) if new.symbols or axis in x.live}

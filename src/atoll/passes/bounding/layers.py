@@ -13,7 +13,7 @@ from atoll.operators.products import BatchMatmul, FullyConnected, Product
 from atoll.operators.stablehlo import Twin
 from atoll.operators.windows import Windowed
 from atoll.passes.bounding import layout
-from atoll.passes.bounding.arithmetic import sizes_in
+from atoll.passes.bounding.arithmetic import shape_in
 from atoll.passes.bounding.padded import Padded, axes_of
 from atoll.passes.bounding.rules import fixed, inputs_of, teaches
 from atoll.passes.bounding.scope import Scope, Untaught
@@ -136,7 +136,7 @@ def transposed_convolution(
     scope: Scope, node: Node, shape: Padded, weights: Padded, x: Padded, *bias: Padded
 ) -> list[Padded]:
     _whole(weights, *bias)
-    window, sizes = operator_of(node, Windowed), sizes_in(scope, shape)
+    window, sizes = operator_of(node, Windowed), shape_in(scope, shape)
     require(weights.rank == x.rank == len(sizes) >= 4, "the filter does not fit")
     fixed(x.shape[-1], sizes[-1])
     x = layout.compact(scope, x, *(spatial := range(1, x.rank - 1)))

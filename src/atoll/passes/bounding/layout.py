@@ -15,6 +15,7 @@ from atoll.passes.bounding.scope import Scope, Untaught
 
 def taken(scope: Scope, x: Padded, axis: int, places: Tensor, size: Size) -> Padded:
     """The elements at these places along an axis. A place that is out of range gives any value."""
+    x = x if x.tensor.shape[axis] else refitted(scope, x, axis, Size(1))
     places = scope.clamped(places, 0, x.tensor.shape[axis] - 1)
     return scope.move("GATHER", x, places, axes=x.resized(axis, size), axis=axis, within_range=True)
 
@@ -52,10 +53,22 @@ def refitted(scope: Scope, x: Padded, axis: int, size: Size) -> Padded:
     return scope.move("SLICE", x, [0] * x.rank, shape, axes=axes)
 
 
+def pinned(scope: Scope, x: Padded, axis: int, size: Size) -> Padded:
+    """With the one size along an axis that a run can have, if it is to go on.
+
+    An input's size is better compiled for, since it is known before the run.
+    """
+    if (old := x.shape[axis]).bare().symbols and not scope.shared.of_data(old):
+        raise Untaught(old)
+    scope.equal(old, size)
+    return refitted(scope, compact(scope, x, axis), axis, size)
+
+
 def cut(scope: Scope, x: Padded, axis: int, start: Size, count: Size, step: int = 1) -> Padded:
     """So many elements along an axis, which the caller knows to be live."""
     if start == 0 and step == 1 and count == x.shape[axis]:
         return x
+    count = scope.shared.roomy(count)
     x, last = compact(scope, x, axis), start.full + (count.full - 1) * step
     if start.symbols or step < 0 or last >= x.tensor.shape[axis]:
         steps = scope.op("MUL", scope.counting(count.full), step)
@@ -71,6 +84,7 @@ def framed(scope: Scope, x: Padded, frames: dict[int, tuple[Size, Size]], fill: 
     The fill goes on to the end of the capacity, so the result needs no mask.
     """
     x = compact(scope, x, *frames)
+    frames = {axis: (before, scope.shared.roomy(length)) for axis, (before, length) in frames.items()}
     moves, inside = [axis for axis, (before, _) in frames.items() if before.symbols], []
     for axis in moves:
         before, length = frames[axis]
@@ -86,9 +100,11 @@ def framed(scope: Scope, x: Padded, frames: dict[int, tuple[Size, Size]], fill: 
     rest = {axis: frame for axis, frame in frames.items() if axis not in moves}
     x, margins, axes = scope.masked(x, rest, fill), [(0, 0)] * x.rank, list(x.axes)
     for axis, (before, length) in rest.items():
-        after = length.full - before.full - x.tensor.shape[axis]
-        require(after >= 0, f"there is no room for {length}")
-        margins[axis], axes[axis] = (before.full, after), (length,)
+        room = length.full - before.full
+        require(room > 0 or room == x.tensor.shape[axis], f"there is no room for {length}")
+        if room < x.tensor.shape[axis]:
+            x = refitted(scope, x, axis, Size(room))
+        margins[axis], axes[axis] = (before.full, room - x.tensor.shape[axis]), (length,)
     tensor = x.tensor
     if any(map(any, margins)):
         zero = not isinstance(fill, Tensor) and fill == 0
@@ -123,8 +139,9 @@ def reshaped(scope: Scope, x: Padded, shape: Sequence[Size | int]) -> Padded:
         others = product(size for size in sizes if size != -1)
         scope.at_least(others, 1)
         sizes[sizes.index(Size(-1))] = total // others
-    if x.live and not product(sizes).symbols:  # It would be right for one size alone.
-        raise Untaught(total)
+    if x.live and not product(sizes).symbols:
+        flat = relabelled(scope, x, [joined(size for each in x.axes for size in each)])
+        return relabelled(scope, pinned(scope, flat, 0, product(sizes)), axes_of(sizes))
     if not x.tensor.size and product(sizes).symbols:  # There is nothing to fill the room from.
         raise Untaught(*sizes)
     scope.equal(total, product(sizes))
@@ -176,8 +193,9 @@ def alike(scope: Scope, values: Sequence[tuple[Padded, int]]) -> list[Padded]:
     if len({x.axes[axis] for x, axis in values}) <= 1:
         return [x for x, _ in values]
     sizes = [x.shape[axis] for x, axis in values]
-    if not all(size.symbols for size in sizes):  # It would be right for one size alone.
-        raise Untaught(*sizes)
+    if known := [size for size in sizes if not size.symbols]:
+        require(len(set(known)) == 1, f"the sizes {known} differ")
+        return [pinned(scope, x, axis, known[0]) for x, axis in values]
     widest = max(sizes, key=lambda size: size.full)
     for size in sizes:
         scope.equal(size, widest)

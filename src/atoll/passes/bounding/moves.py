@@ -10,7 +10,7 @@ from atoll.operators import operator_of, require
 from atoll.operators.checks import axis_of
 from atoll.operators.selections import Reshape, Squeeze, StridedSlice, Unpack
 from atoll.passes.bounding import layout
-from atoll.passes.bounding.arithmetic import sizes_in, vector_of
+from atoll.passes.bounding.arithmetic import shape_in, sizes_in, vector_of
 from atoll.passes.bounding.padded import Padded, axes_of
 from atoll.passes.bounding.rules import fixed, in_rows, integers, teaches
 from atoll.passes.bounding.scope import Scope
@@ -39,7 +39,7 @@ def rank_of(scope: Scope, node: Node, x: Padded) -> Padded:
 def reshape(scope: Scope, node: Node, x: Padded, given: Padded | None = None) -> Padded:
     listed = operator_of(node, Reshape).new_shape
     if given and given.tensor.dtype.kind == "i" and (given.rank == 1 or (given.rank and listed is None)):
-        shape = sizes_in(scope, given)
+        shape = shape_in(scope, given)
     else:
         shape = list(map(as_size, listed or ()))
     require(shape.count(Size(-1)) <= 1, f"cannot reshape to {shape}")
@@ -55,7 +55,9 @@ def squeeze(scope: Scope, node: Node, x: Padded) -> Padded:
     for axis in [axis for axis in chosen if x.shape[axis].full == 1]:  # Such as the first of any rows.
         scope.at_least(x.shape[axis], 1)
         x = x._replace(axes=x.resized(axis, Size(1)))
-    require(set(fixed(*(x.shape[axis] for axis in chosen))) <= {1}, "only axes of one can be squeezed")
+    for axis in chosen.intersection(x.live):
+        x = layout.pinned(scope, x, axis, Size(1))
+    require(all(x.shape[axis] == 1 for axis in chosen), "only axes of one can be squeezed")
     axes = [factors for axis, factors in enumerate(x.axes) if axis not in chosen]
     return _relabelled(scope, layout.relabelled(scope, x, axes), node.output)
 
@@ -125,11 +127,8 @@ def strided_slice(scope: Scope, node: Node, x: Padded, begins: Padded, ends: Pad
             continue
         end = last if to_end else _from_start(scope, end, size)
         low, high = (first, last) if step > 0 else (last, first)
-        if begin.symbols and not (end - begin).symbols:  # A window of one size that moves.
-            for place in (begin, end):
-                scope.at_least(place, low)
-                scope.at_least(high, place)
-        else:
+        window = begin.symbols and not (end - begin).symbols  # It moves, and mostly keeps its size.
+        if not (window and scope.presumes(begin - low, high - begin, end - low, high - end)):
             begin, end = (smaller(larger(place, low), high) for place in (begin, end))
         count = larger(((end - begin) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step), 0)
         x, axis = layout.cut(scope, x, axis, begin, count, step), axis + 1
@@ -138,11 +137,10 @@ def strided_slice(scope: Scope, node: Node, x: Padded, begins: Padded, ends: Pad
 
 def _from_start(scope: Scope, place: Size, size: Size) -> Size:
     """A negative place counts from the end."""
-    if place.full < 0:
-        scope.at_least(-place, 1)
-        return place + size
-    scope.at_least(place)
-    return place
+    negative = scope.shared.usual(place) < 0
+    if scope.presumes(-place - 1 if negative else place):
+        return place + size * negative
+    return place + size * smaller(larger(-place, 0), 1)
 
 
 def _parts(scope: Scope, node: Node, x: Padded, axis: int, counts: list[Size]) -> list[Padded]:

@@ -16,7 +16,7 @@ from atoll.operators import deferred
 from atoll.passes.bounding.arithmetic import sizes_in, vector_of
 from atoll.passes.bounding.padded import Padded
 from atoll.passes.bounding.rules import results_of, teaches
-from atoll.passes.bounding.scope import Scope, Untaught
+from atoll.passes.bounding.scope import USUAL_ROOM, Scope, Untaught
 
 
 def _arithmetic(
@@ -34,14 +34,16 @@ def _arithmetic(
 
 
 def _comparison(sign: int, margin: int) -> Callable[[StandIn, object], bool]:
-    """The answer at the capacities is the answer, and a run with another gets a program of its own."""
+    """The answer for the usual sizes is the answer, and a run with another gets a program of its own."""
 
     def method(self: StandIn, other: object) -> bool:
         if (size := _size(other)) is None:
             return self.refuse() if isinstance(other, float | np.generic) else cast(bool, NotImplemented)
         ahead = (self.size - size) * sign - margin
-        self.scope.at_least(ahead if ahead.full >= 0 else -ahead - 1)
-        return ahead.full >= 0
+        usual = self.size.full if size.symbols else self.scope.shared.usual(self.size)
+        holds = (usual - size.full) * sign >= margin
+        self.scope.at_least(ahead if holds else -ahead - 1)
+        return holds
 
     return method
 
@@ -119,8 +121,9 @@ class LiveSite(deferred.Site):
     def shape(self, tensor: Tensor) -> Shape:
         return tuple(_handed(self._scope, size) for size in self.value(tensor).shape)
 
-    def integers(self, tensor: Tensor) -> list[int]:
-        return [_handed(self._scope, size) for size in sizes_in(self._scope, self.value(tensor))]
+    def integers(self, tensor: Tensor, within: Tensor | None) -> list[int]:
+        room = max((USUAL_ROOM, *(within.shape if within else ())))
+        return [_handed(self._scope, size) for size in sizes_in(self._scope, self.value(tensor), room)]
 
     def vector(self, sizes: Sequence[int]) -> Tensor:
         found = [size for size in map(_size, sizes) if size is not None]

@@ -10,7 +10,7 @@ from atoll.operators import operator_of, require
 from atoll.operators.checks import axis_of
 from atoll.operators.scatters import ReverseSequence, ScatterInto, Segments
 from atoll.passes.bounding import layout
-from atoll.passes.bounding.arithmetic import sizes_in, vector_of
+from atoll.passes.bounding.arithmetic import shape_in, vector_of
 from atoll.passes.bounding.assemblies import spread
 from atoll.passes.bounding.padded import Padded, axes_of
 from atoll.passes.bounding.rules import fixed, results_of, teaches
@@ -21,7 +21,7 @@ from atoll.passes.bounding.searches import limited_indices, safe_indices
 @teaches("SCATTER_ND")
 def scatter_nd(scope: Scope, node: Node, indices: Padded, updates: Padded, given: Padded) -> list[Padded]:
     """It adds, so the padding adds zeros to the first element."""
-    sizes, lead = sizes_in(scope, given), indices.rank - 1
+    sizes, lead = shape_in(scope, given), indices.rank - 1
     require(0 <= lead <= updates.rank, "the indices do not fit")
     [depth] = fixed(indices.shape[-1])
     fixed(*sizes[depth:], *updates.shape[lead:])
@@ -65,7 +65,7 @@ def sparse_to_dense(scope: Scope, node: Node, indices: Padded, shape: Padded, *v
     require(indices.rank <= 2, "the indices must have rank 2 or less")
     count, depth = (*indices.shape, Size(1), Size(1))[:2]
     given, default = (layout.as_output(scope, x, node.output) for x in values)
-    sizes = sizes_in(scope, shape)
+    sizes = shape_in(scope, shape)
     require(fixed(depth) == [len(sizes)] and given.rank <= 1, "the indices or the values do not fit")
     filled = spread(scope, layout.reshaped(scope, default, []), sizes)
     inputs = [
@@ -88,7 +88,7 @@ def segments(scope: Scope, node: Node, x: Padded, ids: Padded, given: Padded | N
         node = Node("UNSORTED_SEGMENT_SUM", [], node.outputs)
     else:
         require(given.tensor.size == 1, "the count must be one value")
-        [count] = sizes_in(scope, given)
+        [count] = shape_in(scope, given)
     kept = scope.cast(scope.masked(ids, fill=-1).tensor, np.int64)
     # An id past the live count stays an error, though there is room for it.
     inside = scope.op("LESS", kept, scope.cast(scope.scalar(count), np.int64), dtype=np.bool_)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
@@ -19,6 +18,7 @@ from atoll.graph.tensor import Extent, Filling
 from atoll.operators import arithmetic, lookup, require
 from atoll.operators.moves import Move
 from atoll.passes.bounding.padded import Factors, Padded
+from atoll.passes.bounding.symbols import Symbols
 from atoll.passes.levels import is_paired
 from atoll.passes.rewrites import REWRITES
 from atoll.passes.simplifier import Budget, Simplifier, blank
@@ -35,16 +35,6 @@ class Untaught(Exception):
     def __init__(self, *sizes: Size) -> None:
         self.symbols = frozenset[int]().union(*(size.symbols for size in sizes))
         self.where = ""
-
-
-@dataclass
-class Symbols:
-    """What a graph and its subgraphs share. The symbols of the inputs come first, then those of the data."""
-
-    budget: Budget
-    capacities: list[int]
-    room: dict[int, int]  # The capacities that earlier runs have shown to be needed.
-    guards: dict[Size, None] = field(default_factory=dict)  # The graph is right if none is negative.
 
 
 class _Watched(Simplifier):
@@ -77,9 +67,16 @@ class Scope:
     # Sizes.
 
     def new_symbol(self, usual: int = USUAL_ROOM, most: int = MAX_CAPACITY, least: int = 1) -> Size:
-        capacities = self.shared.capacities
-        capacities.append(max(min(self.shared.room.get(len(capacities), usual), most), least, 1))
-        return Size.symbol(len(capacities) - 1, 0, capacities[-1])
+        return self.shared.new(usual, most, least)
+
+    def from_data(self, value: Tensor, usual: int) -> Size:
+        """An integer of the graph as a size. It is presumed not to be negative."""
+        if not self.shared.wary:
+            self.shared.presumed = True
+            return self.bind(self.new_symbol(usual), value)
+        above = self.op("MAXIMUM", value := self.clamped(self.cast(value, np.int64), -LARGEST, LARGEST), 0)
+        below = self.op("SUB", above, value)
+        return self.bind(self.new_symbol(usual), above) - self.bind(self.new_symbol(usual), below)
 
     def bind(self, symbol: Size, value: Tensor) -> Size:
         """Have an integer of the graph be a symbol's value. Where it does not fit, the run is repeated."""
@@ -94,6 +91,8 @@ class Scope:
     def at_least(self, size: Size, least: Size | int = 0) -> None:
         """Rely on this. A run in which it does not hold goes to a program for its exact shapes."""
         low, high = (margin := size - least).bounds
+        if high < 0:
+            self.shared.widen_for(margin)
         require(high >= 0, f"{size} is less than {least}")
         if low >= 0:
             return
@@ -101,6 +100,17 @@ class Scope:
             self.checks.append(self.op("GREATER_EQUAL", self.scalar(margin), 0, dtype=np.bool_))
         else:
             self.shared.guards[margin] = None
+
+    def presumes(self, *margins: Size) -> bool:
+        """Whether a rule that also has a slower way may rely on none of these being negative."""
+        doubts = [each for each in margins if each.bounds[0] < 0 and self.shared.of_data(each)]
+        if (doubts and self.shared.wary) or any(each.bounds[1] < 0 for each in margins):
+            return False
+        for margin in margins:
+            self.at_least(margin)
+        self.checks += [self.op("GREATER_EQUAL", self.scalar(each), 0, dtype=np.bool_) for each in doubts]
+        self.shared.presumed |= bool(doubts)
+        return True
 
     def equal(self, a: Size, b: Size | int) -> None:
         self.at_least(a, b)
@@ -210,6 +220,8 @@ class Scope:
         if tensor.shape != tuple(size.full for size in x.shape):
             raise ModelError(f"{tensor} has no room for {x.shape}")
         for size in (size for factors in x.axes for size in factors if size.symbols):
+            if size.full < 1:
+                self.shared.widen_for(size - 1)
             require(size.full > 0, f"there is no room for {size}")
             self.at_least(size)
             self.at_least(as_size(size.full), size)

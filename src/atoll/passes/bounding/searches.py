@@ -14,7 +14,7 @@ from atoll.operators.checks import axis_of
 from atoll.operators.gathers import Gather, GatherElements, OneHot
 from atoll.operators.suppression import Suppress
 from atoll.passes.bounding import layout
-from atoll.passes.bounding.arithmetic import sizes_in
+from atoll.passes.bounding.arithmetic import shape_in
 from atoll.passes.bounding.padded import Padded, axes_of
 from atoll.passes.bounding.rules import fixed, teaches
 from atoll.passes.bounding.scope import Scope, Untaught
@@ -82,7 +82,7 @@ def one_hot(
 ) -> list[Padded]:
     require(given.tensor.size == 1, "the depth must be one value")
     fixed(*on.shape, *off.shape)
-    axis, [depth] = axis_of(operator_of(node, OneHot).axis, indices.rank + 1), sizes_in(scope, given)
+    axis, [depth] = axis_of(operator_of(node, OneHot).axis, indices.rank + 1), shape_in(scope, given)
     axes = [*indices.axes[:axis], (depth,), *indices.axes[axis:]]
     return scope.emit(node, [indices, depth.full, on, off], axes)
 
@@ -108,7 +108,7 @@ def suppression(scope: Scope, node: Node, boxes: Padded, scores: Padded, *others
     if scores.tensor.quantized:
         fixed(*scores.shape)
     boxes, scores = (layout.compact(scope, x, 0) for x in layout.alike(scope, [(boxes, 0), (scores, 0)]))
-    [limit] = sizes_in(scope, others[0])
+    [limit] = shape_in(scope, others[0])
     inputs = [scope.masked(boxes), scope.masked(scores, fill=-math.inf), limit.full, *others[1:]]
     *kept, count = scope.emit(node, inputs, *[axes_of([limit])] * (len(node.outputs) - 1), ())
     # The choice is greedy, so a higher limit only adds boxes at the end.

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from atoll.formats.onnx.mapping import FLOAT32, MICROSOFT, Integers, maps
-from atoll.formats.onnx.values import Traced, common, join
+from atoll.formats.onnx.values import Traced, common, join, varies
 from atoll.operators import checks, require
 
 _FARTHEST = 1 << 30  # Past the end of any axis, and still an int32.
@@ -139,13 +139,15 @@ def split(
 def slice_of(
     x: Traced, starts: Traced, ends: Traced, axes: Traced | None = None, steps: Traced | None = None
 ) -> Traced:
-    given, begins, stops, strides = starts.integers(), [0] * x.rank, [_FARTHEST] * x.rank, [1] * x.rank
+    given, begins, stops, strides = starts.integers(x), [0] * x.rank, [_FARTHEST] * x.rank, [1] * x.rank
     along = axes.integers() if axes else range(len(given))
-    rows = zip(along, given, ends.integers(), steps.integers() if steps else [1] * len(given), strict=True)
+    # From a known start, the end is a length, and the first few rows of a long table need little room.
+    limits = ends.integers(x if varies(*given) else None)
+    rows = zip(along, given, limits, steps.integers() if steps else [1] * len(given), strict=True)
     for axis, start, stop, step in rows:
         # Unlike Python's, a backward slice that starts before the first element still takes that.
-        if step < 0:
-            start, stop = max(start, -x.shape[axis]), max(stop, -x.shape[axis] - 1)
+        if step < 0 and (varies(start) or start < -1):
+            start = max(start, -x.shape[axis])
         bounded = (min(max(each, -_FARTHEST), _FARTHEST) for each in (start, stop, step))
         begins[x.axis(axis)], stops[axis], strides[axis] = bounded
     return x.apply("STRIDED_SLICE", begins, stops, strides)

@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from atoll.formats.onnx.mapping import maps
-from atoll.formats.onnx.values import Traced, common
+from atoll.formats.onnx.values import Traced, common, varies
 from atoll.operators import require
 
 
@@ -26,7 +26,7 @@ def matmul(a: Traced, b: Traced) -> Traced:
         return matmul(a, b.unsqueeze(1)).squeeze(-1)
     if a.rank == 1:
         return matmul(a.unsqueeze(0), b).squeeze(-2)
-    if a.dtype in (np.float32, np.int32) and a.shape[-1] != 0:
+    if a.dtype in (np.float32, np.int32) and (varies(a.shape[-1]) or a.shape[-1]):
         return a @ b
     require(a.shape[-1] == b.shape[-2], f"cannot multiply {a.tensor} by {b.tensor}")
     return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2, keep=False)
