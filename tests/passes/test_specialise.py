@@ -235,7 +235,9 @@ def test_each_pass_can_show_its_graph(caplog):
     with caplog.at_level("DEBUG", "atoll"):
         atoll.compile(small(), devices=["reference"], verbosity=3)
     shown = [record.getMessage() for record in caplog.records if record.name == "atoll.compiler"]
-    assert len(shown) == len(passes(None, None, None, None)) and any("'trace'" in text for text in shown)
+    assert len(shown) == len(passes(None, None, None, None, None)) and any(
+        "'trace'" in text for text in shown
+    )
     assert all(node.operator in shown[0] for node in small().nodes)
 
 

@@ -1,6 +1,8 @@
-"""A recurrent layer that is written as a loop multiplies one row of its input in each turn.
+"""Moving products out of loops.
 
-That reads all the weights for each row. Here one product takes every row, before the loop.
+A decoder's attention multiplies the same keys in every turn, which is here done once. A recurrent layer
+multiplies one row of its input in each turn, and so reads all the weights for each row. Here one product
+takes every row.
 """
 
 from __future__ import annotations
@@ -9,14 +11,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from atoll.graph import Graph, Node, Tensor
+from atoll.graph.graph import live
 from atoll.passes.rewrites import alike
 from atoll.passes.simplifier import blank
 
 # Each format's product, and its way to pick a row. This pass meets them before they have shapes.
 _PICKS = {"FULLY_CONNECTED": "GATHER", "onnx.MatMul": "onnx.Gather"}
+_PRODUCTS = {*_PICKS, "BATCH_MATMUL", "CONV_2D", "onnx.Gemm", "onnx.Conv"}
+# What may lead up to one. No value makes these fail, which matters if the loop has no turns.
+_HARMLESS = {"DEQUANTIZE", "TRANSPOSE", "onnx.Identity", "onnx.Transpose", "onnx.Unsqueeze"}
 
 
-def hoist_row_products(graph: Graph) -> Iterator[Node]:
+def hoist_products(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         condition, body = (node.attributes.get(f"{role}_subgraph") for role in ("cond", "body"))
         if node.operator == "WHILE" and isinstance(condition, Graph) and isinstance(body, Graph):
@@ -28,26 +34,49 @@ def hoist_row_products(graph: Graph) -> Iterator[Node]:
 def _hoisted(loop: Node, condition: Graph, body: Graph) -> Iterator[Node]:
     kept = zip(body.inputs, body.outputs, loop.inputs, strict=False)
     outer = {before: given for before, after, given in kept if before is after and given}
-    makers, nodes, products = body.producers(), [], {}
+    makers, early, nodes, products = body.producers(), [], [], {}
     for node in body.nodes:
-        weights = [each and outer.get(each, each) for each in node.inputs[1:]]
+        given = [each and outer.get(each, each) for each in node.inputs]
         pick = makers.get(node.operands[0]) if node.operands else None
-        rows = outer.get(pick.input(0)) if pick and _takes_a_row(node, pick, weights) else None
+        rows = outer.get(pick.input(0)) if pick and _takes_a_row(node, pick, given[1:]) else None
+        if _is_steady(node, outer):
+            outer[node.output] = whole = _unnumbered(node.output)
+            early.append(replace(node, inputs=given, outputs=[whole], origins=loop.origins))
+            if node.operator in _PRODUCTS:
+                products[node.output] = whole
+                continue
         # A table of constants, or one that is read at computed places, may have far more rows than are used.
-        if pick and rows and rows.data is None and pick.input(1) in body.inputs:
+        elif pick and rows and rows.data is None and all(each in body.inputs for each in pick.operands):
             settings = node.attributes | ({"keep_num_dims": True} if pick.operator == "GATHER" else {})
-            whole, parameter = (replace(blank(node.output), index=None) for _ in range(2))
-            yield Node(node.operator, [rows, *weights], [whole], settings, loop.origins)
+            whole, parameter = _unnumbered(node.output), _unnumbered(node.output)
+            early.append(Node(node.operator, [rows, *given[1:]], [whole], settings, loop.origins))
             products[parameter] = whole
             node = replace(pick, inputs=[parameter, pick.input(1)], outputs=node.outputs)
         nodes.append(node)
     if products:
+        yield from live(early, list(products.values()))
         condition = Graph([*condition.inputs, *map(blank, products)], condition.outputs, condition.nodes)
         body = Graph([*body.inputs, *products], [*body.outputs, *products], nodes)
-        inputs, outputs = [*loop.inputs, *products.values()], [*loop.outputs, *map(blank, products)]
+        inputs, outputs = [*loop.inputs, *products.values()], [*loop.outputs, *map(_unnumbered, products)]
         settings = loop.attributes | {"cond_subgraph": condition, "body_subgraph": body}
         loop = replace(loop, inputs=inputs, outputs=outputs, attributes=settings)
     yield loop
+
+
+def _unnumbered(tensor: Tensor) -> Tensor:
+    return replace(blank(tensor), index=None)
+
+
+def _is_steady(node: Node, outer: dict[Tensor, Tensor]) -> bool:
+    """Whether it gives the same in every turn, and may do so before the first."""
+
+    def stays(tensor: Tensor) -> bool:
+        if tensor in outer:  # It is the body that says what the stored values mean.
+            return tensor.quantization == outer[tensor].quantization
+        return tensor.data is not None and not tensor.variable
+
+    named = node.operator in _PRODUCTS or node.operator in _HARMLESS
+    return named and len(node.outputs) == 1 and all(map(stays, node.operands))
 
 
 def _takes_a_row(product: Node, pick: Node, weights: list[Tensor | None]) -> bool:

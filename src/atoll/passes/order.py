@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from atoll.errors import ModelError
+from atoll.errors import ModelError, Unbounded
 from atoll.graph import Graph, Model, Node
 from atoll.graph.verify import verify
 from atoll.operators.deferred import AwaitsShapes
@@ -19,20 +19,22 @@ from atoll.passes.absorbing import absorb_into_products
 from atoll.passes.bounding import Bounder
 from atoll.passes.choices import Choices, InputShapes, Outputs
 from atoll.passes.gelu import gather_gelus
-from atoll.passes.hoisting import hoist_row_products
+from atoll.passes.hoisting import hoist_products
 from atoll.passes.layout import cancel_transposes
 from atoll.passes.pairs import fold_pairs
-from atoll.passes.tracer import trace
+from atoll.passes.tracer import HeavyLoops, trace
 from atoll.passes.variables import Variables
 
 Pass = Callable[[Graph], Graph]
 
 
-def passes(model: Model, choices: Choices, watch: Watch, bounder: Bounder) -> list[tuple[str, Pass]]:
+def passes(
+    model: Model, choices: Choices, watch: Watch, bounder: Bounder, heavy: HeavyLoops
+) -> list[tuple[str, Pass]]:
     return [
         # These work on the model as it was stored, where shapes mean little.
         ("number the nodes", _everywhere(tidying.number_nodes)),
-        ("hoist products of rows", _everywhere(hoist_row_products)),
+        ("hoist products", _everywhere(hoist_products)),
         ("dequantize blocks for other readers", _everywhere(weights.dequantize_for_other_readers)),
         ("read stored weights", _everywhere(weights.read_stored_weights)),
         ("gather before dequantizing", _everywhere(tidying.gather_before_dequantizing)),
@@ -42,7 +44,7 @@ def passes(model: Model, choices: Choices, watch: Watch, bounder: Bounder) -> li
         ("count draws", _everywhere(counters.count_draws)),
         # Variables become inputs and outputs, and branches and loops are resolved where they can be.
         # Each node gets its shapes, and is folded, rewritten by `REWRITES`, expanded, or merged with a twin.
-        ("trace", lambda graph: _traced(graph, Variables(model), choices, watch)),
+        ("trace", lambda graph: _traced(graph, Variables(model), choices, watch, heavy)),
         # Sizes that vary, with the inputs or with the data, get capacities.
         ("bound sizes", bounder),
         # These work on a pure graph with settled shapes.
@@ -73,14 +75,26 @@ def specialise(
     """
     model = Model.of(graph)
     choices, bounder = Choices(model, signature, input_shapes, outputs), bounder or Bounder(None)
-    graph = choices.graph
     for position, _, _ in bounder.room.free if bounder.room else ():
         choices.inputs[position].dynamic = True
-    for name, apply in passes(model, choices, Watch(attend, loop_timeout), bounder):
-        graph = apply(graph)
-        if show is not None:
-            show(name, graph)
-            verify(graph)
+
+    def through(heavy: HeavyLoops) -> Graph:
+        graph = choices.graph
+        for name, apply in passes(model, choices, Watch(attend, loop_timeout), bounder, heavy):
+            graph = apply(graph)
+            if apply is bounder and heavy.stayed and not bounder.bounds:
+                raise Unbounded("a loop's shapes are settled only by unrolling it")
+            if show is not None:
+                show(name, graph)
+                verify(graph)
+        return graph
+
+    try:
+        graph = through(heavy := HeavyLoops(may_stay=bounder.room is not None))
+    except Unbounded:
+        if not heavy.stayed:
+            raise
+        graph = through(HeavyLoops(may_stay=False))
     try:
         verify(graph)
     except ModelError as error:
@@ -117,9 +131,9 @@ def _refuse_unknown(graph: Graph) -> Graph:
     return graph
 
 
-def _traced(graph: Graph, variables: Variables, choices: Choices, watch: Watch) -> Graph:
+def _traced(graph: Graph, variables: Variables, choices: Choices, watch: Watch, heavy: HeavyLoops) -> Graph:
     try:
-        return trace(graph, choices.inputs, variables, watch)
+        return trace(graph, choices.inputs, variables, watch, heavy)
     except ModelError as error:
         failure = choices.explained(error)
     # Every graph of a net has the same state, so one with state cannot wait.

@@ -26,9 +26,18 @@ UNROLLED_ITERATIONS = 2048  # Of one loop, if that is the only way to settle its
 ROLLED_ITERATIONS = 64  # Any other loop of more stays a loop, so that compiling does not grow with its turns.
 COUNTED_ITERATIONS = 8192  # Up to here its turns are counted, to give its lists their length.
 UNROLLED_STEPS = 65_536  # Nodes that unrolling may handle in one model, those that fold included.
+HEAVY_STEPS = 8192  # A loop of many turns that would take more is left to bounding, if there is any.
 
 # What a branch or loop takes from outside: an input by its position, or a variable by its name.
 Key = int | str
+
+
+@dataclass
+class HeavyLoops:
+    """Whether they may stay loops though their shapes vary, and whether any has."""
+
+    may_stay: bool
+    stayed: bool = False
 
 
 @dataclass
@@ -38,6 +47,7 @@ class Tracing:
     budget: Budget
     watch: Watch
     variables: Variables
+    heavy: HeavyLoops
     unrolled: int = 0
     unroll_until: int | None = None
     constants: dict[Tensor, Tensor] = field(default_factory=dict)
@@ -205,7 +215,7 @@ class Tracer:
         return results[: len(node.outputs)]
 
     def _while(self, node: Node) -> list[Tensor]:
-        before = dict(self.assigned)
+        before, start, heavy = dict(self.assigned), self.tracing.budget.steps, False
         with self._unrolling() as until:
             values = node.operands
             for turn in range(UNROLLED_ITERATIONS + 1):
@@ -218,9 +228,12 @@ class Tracer:
                     break
                 if not holds[0].data.item():
                     return values
-                whole = self._with_room(node, values) if turn == 1 else None
-                whole = whole or (node if turn == ROLLED_ITERATIONS else None)
-                if whole and (rolled := self._rolled(whole, values, before)):
+                whole = node if turn == ROLLED_ITERATIONS else None
+                if turn == 1:
+                    many = max(HEAVY_STEPS // (self.tracing.budget.steps - start), ROLLED_ITERATIONS)
+                    heavy = self.tracing.heavy.may_stay and self._turns(node, values, many + 1) > many
+                    whole = self._with_room(node, values) or (node if heavy else None)
+                if whole and (rolled := self._rolled(whole, values, before, heavy)):
                     return rolled
                 values = self.call(subgraph(node, "body"), values, node.origins)
         self.assigned = before  # The nodes made so far are left for dead.
@@ -232,7 +245,11 @@ class Tracer:
         lists = {at: x for at, x in enumerate(values) if at in places}
         if not lists or any(x.dynamic or not x.size for x in lists.values()):
             return None
-        if (turns := self._turns(node, values)) <= ROLLED_ITERATIONS:
+        if (
+            not ROLLED_ITERATIONS
+            < (turns := self._turns(node, values, COUNTED_ITERATIONS))
+            < COUNTED_ITERATIONS
+        ):
             return None
         inputs = list(node.inputs)
         for at, x in lists.items():
@@ -240,19 +257,21 @@ class Tracer:
             inputs[at] = Tensor(x.name, zeros.shape, zeros.dtype, data=zeros)
         return replace(node, inputs=inputs)
 
-    def _turns(self, node: Node, values: list[Tensor]) -> int:
-        """How many a loop takes that has these values after its first, or 0 if that is not known."""
+    def _turns(self, node: Node, values: list[Tensor], most: int) -> int:
+        """How many a loop takes that has these values after its first, up to `most`, or 0 if not known."""
         condition, budget = subgraph(node, "cond"), self.tracing.budget
         counting, start = _counting_part(condition, subgraph(node, "body")), budget.steps
-        for turns in range(1, COUNTED_ITERATIONS):
+        for turns in range(1, most):
             holds = self.call(condition, values, node.origins)[0].data
             budget.steps = start + turns  # It leaves no nodes, so other loops may still be unrolled.
             if holds is None or not holds.item():
                 return 0 if holds is None else turns
             values = self.call(counting, values, node.origins)
-        return 0
+        return most
 
-    def _rolled(self, node: Node, values: list[Tensor], before: dict[Key, Tensor]) -> list[Tensor] | None:
+    def _rolled(
+        self, node: Node, values: list[Tensor], before: dict[Key, Tensor], heavy: bool
+    ) -> list[Tensor] | None:
         """The results of the loop kept whole, unless only unrolling settles some shape or value."""
         for first, value, output in zip(node.operands, values, node.outputs, strict=False):
             if value.data is not None and value is not first and output not in self.tracing.unread:
@@ -266,7 +285,9 @@ class Tracer:
                 for graph in loop.subgraphs
                 for each in graph.nodes
             ]
-            if all(map(operators.is_static, made)) and not any(tensor.dynamic for tensor in results):
+            static = all(map(operators.is_static, made)) and not any(tensor.dynamic for tensor in results)
+            if static or heavy:
+                self.tracing.heavy.stayed |= not static
                 return results
         self.assigned = unrolled
         return None
@@ -366,9 +387,11 @@ def allowance(source: Graph) -> int:
     return FOLDED_BYTES + FOLDED_COPIES * sum(tensor.nbytes for tensor in constants)
 
 
-def trace(source: Graph, inputs: list[Tensor], variables: Variables, watch: Watch) -> Graph:
+def trace(
+    source: Graph, inputs: list[Tensor], variables: Variables, watch: Watch, heavy: HeavyLoops
+) -> Graph:
     """The pure graph that computes the source's outputs from these inputs and from its state."""
-    tracing = Tracing(Budget(allowance(source), watch.attend), watch, variables)
+    tracing = Tracing(Budget(allowance(source), watch.attend), watch, variables, heavy)
     states: list[State] = []
     tracer = Tracer(tracing, lambda key, like: tracing.variables.first(str(key), like, states))
     results = named_outputs(tracer.simplifier, tracer.call(source, inputs), source.outputs)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from atoll.graph import Node, Tensor
 
 _LOG_SOFTMAX = [f"onnx.{name}" for name in ("ReduceMax", "Sub", "Exp", "ReduceSum", "Log", "Sub")]
+_ASSIGNMENT = [(f"onnx.{name}", 2) for name in ("Unsqueeze", "Add", "Squeeze")]
 
 
 class Idioms:
@@ -33,6 +36,21 @@ class Idioms:
             nodes[-1] = Node("onnx.ReshapedInstanceNormalization", inputs, last.outputs, attributes)
         elif last.operator == "onnx.Sub":
             _gather_log_softmax(nodes)
+        elif last.operator == "onnx.Squeeze":
+            _gather_assignment(nodes)
+
+
+def _gather_assignment(nodes: list[Node]) -> None:
+    """Paddle hands a value on by adding zero to it, under one more axis. A loop must see that it stays."""
+    if [(node.operator, len(node.operands)) for node in nodes[-3:]] != _ASSIGNMENT:
+        return
+    wider, added, narrower = nodes[-3:]
+    there, zero, back = (node.input(1).data for node in nodes[-3:])
+    if there is None or zero is None or back is None or not there.size or not np.array_equal(there, back):
+        return
+    chained = (added.input(0), narrower.input(0)) == (wider.output, added.output)
+    if chained and zero.shape in ((), (1,)) and not zero.any():
+        nodes[-1] = Node("onnx.Identity", wider.inputs[:1], narrower.outputs)
 
 
 def _gather_log_softmax(nodes: list[Node]) -> None:
