@@ -179,7 +179,9 @@ def test_frames_and_unfinished_uploads_are_bounded(start_service, side):
         block = bytes(10_000_000)
         rude.send_multipart([b"", header, *[block] * 100], copy=False)
         asker.send_multipart([header, *[block] * 10], copy=False)
-        assert "at most one more" in json.loads(asker.recv())["message"]
+        # libzmq may abort if a socket closes with a message half sent, so both wait for their answers.
+        for socket in (asker, rude):
+            assert "at most one more" in json.loads(socket.recv_multipart()[-1])["message"]
 
     def work(ready):
         def impatiently(silence):
