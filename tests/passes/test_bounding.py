@@ -158,6 +158,21 @@ def test_a_loop_whose_value_grows_stays_in_generated_code():
     assert net._opened().latest().plan.bounds.capacities == [1, 1024]
 
 
+def test_a_value_may_grow_along_two_axes_in_a_loop():
+    b = atoll.Builder()
+    first, count = b.input("first", (1, 2)), b.input("count", (), "int32")
+
+    def turn(b, step, count, grid):
+        return [b.add(step, 1), count, b.add(b.node("PAD", grid, [(1, 0), (0, 2)]), 1.0)]
+
+    values = [b.constant(np.int32(0)), count, first]
+    graph = b.build(while_loop(b, values, lambda b, step, count, _: b.node("LESS", step, count), turn)[2])
+    net, reference = atoll.compile(graph, devices=["cpu"], cache=False), on_reference(graph)
+    for count in (9, 0, 2):
+        inputs = weights(1, 2), np.int32(count)
+        assert_identical(net.run(*inputs), reference.run(*inputs))
+
+
 @pytest.mark.slow
 def test_a_count_of_inputs_grows_with_them_after_another_size_has_grown():
     b = atoll.Builder()

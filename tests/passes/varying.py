@@ -169,6 +169,18 @@ def quantized_attention(b, x, y):
     return [b.node("BATCH_MATMUL", scores, y, range=(-2, 2)), b.argmax(scores)]
 
 
+@model(("n", 8), ("m", 8), least=1)
+def weights_that_vary(b, x, y):
+    scores = b.node("FULLY_CONNECTED", x, y, b.sum(y, 1), fused_activation_function="RELU")
+    return [scores, b.node("FULLY_CONNECTED", scores, b.transpose(y, (1, 0)))]
+
+
+@model((2, "n", 8), ("m", 8), dtype="int8", least=1, scale=0.02, zero_point=-5)
+def quantized_weights_that_vary(b, x, y):
+    scores = b.node("FULLY_CONNECTED", x, y, keep_num_dims=True, range=(-8, 8))
+    return [scores, b.node("FULLY_CONNECTED", scores, b.transpose(y, (1, 0)), range=(-99, 99))]
+
+
 @model((1, "n", 3, 16), least=1)
 def dynamic_range(b, x):
     def steps(*shape):

@@ -130,8 +130,7 @@ class _Workspace:
         try:
             results = self._runner(reads, [*self._places, self._report, *after], control)
         except InputError:
-            # A size that did not fit may have led to an index that does not.
-            fitter.settled(fit, self._report)
+            fitter.doubt_a_fault(fit, self._report)
             raise
         if results is None:  # It has refused an input that is not padded.
             raise Misfit({})

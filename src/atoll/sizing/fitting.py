@@ -60,6 +60,15 @@ class Fitter:
             found = self._settled[key] = self._parts(values)
         return found
 
+    def doubt_a_fault(self, fit: LiveParts, report: np.ndarray) -> None:
+        """A size from the data that did not fit may have led to it, even before that size was reported.
+
+        Only a program for the exact shapes can tell whether the inputs are to blame.
+        """
+        self.settled(fit, report)
+        if self.room:
+            raise Misfit({})
+
     def symbols(self, shapes: Shapes) -> list[int] | None:
         """The values that these shapes give to the symbols, if they are from 1 to the capacities."""
         if list(map(len, shapes)) != list(map(len, self.shapes)):

@@ -5,8 +5,9 @@ import os
 import numpy as np
 import pytest
 
+import atoll
 from tests.cpu.harness import NATIVE, Trial, assert_identical
-from tests.formats.onnx.support import floats, parsed, peer
+from tests.formats.onnx.support import assert_as_peer, floats, parsed, peer
 from tests.passes.test_bounding import FIRST_SEED
 from tests.passes.varying import run_unkindly
 
@@ -94,6 +95,31 @@ def check(body, rows, *fallback):
 )
 def test_it_stays_in_generated_code(name, rows):
     assert check(BODIES[name], rows) >= 2
+
+
+def test_the_fixed_sizes_of_an_expansion_take_no_room():
+    body = "w = Concat <axis = 0> (a, back, back) q = Equal (w, back) z = Where (q, one, w) y = Expand (x, z)"
+    model = parsed(f"g (float[1, 5, 4] x, int64[1] a) => (y) {{ {body} }}", **CONSTANTS)
+    feeds = [{"x": floats(1, 5, 4), "a": np.int64([count])} for count in (9, 0, 70)]
+    net = assert_as_peer(model, *feeds, devices=["cpu"])
+    assert len(net._opened().latest().plan.bounds.capacities) == 2  # Its wariness, and the count.
+
+
+@pytest.mark.slow
+def test_an_index_is_blamed_only_if_the_exact_shapes_refuse_it():
+    """The loop's last window passes the edge, so a first program sums rows that are not there."""
+    body = """y = Loop <body = b (int64 i, bool c, float[] s) => (bool d, float[] t) { d = Identity (c)
+        j = Mul (i, eight) e = Add (j, eight) p = Slice (x, j, e, zero) k = Shape <end = 1> (p)
+        m = Add (j, k) n = Sub (m, a) r = Gather (table, n) t = Add (s, r) }> (turns, , unit)"""
+    model = parsed(
+        f"g (float[{ROWS}, 4] x, int64[1] a, int64 turns) => (y) {{ {body} }}",
+        table=floats(ROWS),
+        **CONSTANTS,
+    )
+    feed = {"x": floats(ROWS, 4), "a": np.int64([1]), "turns": np.array(13)}
+    net = assert_as_peer(model, feed)
+    with pytest.raises(atoll.InputError, match="out of range"):
+        net.run(*(feed | {"a": np.int64([0])}).values())
 
 
 def random_body(seed):

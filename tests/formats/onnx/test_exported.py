@@ -35,6 +35,25 @@ OF_ROWS = {
         s = Loop <body = b (int64 i, bool c, seq(float[]) a) => (bool d, seq(float[]) o) {
             d = Identity(c)  f = Cast <to = 1> (i)  m = Mul(x, f)  o = SequenceInsert(a, m) }> (k, yes, e)
         y = ConcatFromSequence <axis = 1> (s)""",
+    "pieces that differ in length": """k = Shape <end = 1> (x)  e = SequenceConstruct(x)
+        s = Loop <body = b (int64 i, bool c, seq(float[]) a) => (bool d, seq(float[]) o) {
+            d = Identity(c)  j = Unsqueeze(i, first)  m = Mod(j, two)  n = Add(m, one)
+            p = Slice(x, first, n, one)  o = SequenceInsert(a, p) }> (k, yes, e)
+        y = ConcatFromSequence <axis = -1> (s)""",
+    "repeat_interleave": """k = Shape <end = 1> (x)  g = Gather <axis = 1> (x, zero)  h = Abs(g)
+        v = Div(h, level)  counts = Cast <to = 7> (v)  ones = ConstantOfShape <value = int64[1] {1}> (k)
+        each = SplitToSequence(counts, ones)  rows = SplitToSequence(x, ones)  e = SequenceEmpty()
+        s = Loop <body = b (int64 i, bool c, seq(float[]) a) => (bool d, seq(float[]) o) {
+            d = Identity(c)  count = SequenceAt(each, i)  r = SequenceAt(rows, i)  u = Unsqueeze(r, one)
+            w = Concat <axis = 0> (last, count, last)  q = Equal(w, end)  z = Where(q, one, w)
+            m = Expand(u, z)  p = Squeeze(m, first)  o = SequenceInsert(a, p) }> (k, yes, e)
+        y = ConcatFromSequence <axis = 0> (s)""",
+    "assignment by blocks": """k = Shape <end = 1> (x)  n = Squeeze(k)  t = Add(n, box)  m = Div(t, three)
+        step = Sub(three, box)  places = Range(zero, n, step)
+        y = Loop <body = b (int64 i, bool c, float[] a) => (bool d, float[] o) {
+            d = Identity(c)  j = Mul(i, three)  s = Unsqueeze(j, first)  e = Add(s, three)
+            p = Slice(x, s, e)  v = Tanh(p)  q = Slice(places, s, e)  u = Unsqueeze(q, one)
+            o = ScatterND(a, u, v) }> (m, yes, x)""",
     "chunks": """s = SplitToSequence <axis = 1> (x, three)  a = SequenceAt(s, zero)
         b = SequenceAt(s, end)  y = Mul(a, b)""",
     "squeeze": """h = Shape <end = 1> (x)  c = Equal(h, one)  y = If(c) <
@@ -91,6 +110,15 @@ def test_one_program_serves_every_size(name):
         y = SequenceAt(s, j)""",
         "p = Concat <axis = 0> (one, two)  s = SplitToSequence(x, p)  y = SequenceAt(s, end)",
         """n = Neg(x)  s = SequenceConstruct(x, x)  t = SequenceInsert(s, n, end)
+        y = ConcatFromSequence <axis = 0> (t)""",
+        """p = Slice(x, first, one, one)  s = SequenceConstruct(x, p)  t = SequenceInsert(s, p)
+        y = ConcatFromSequence <axis = 1> (t)""",
+        """s = SequenceConstruct(x)  n = Neg(x)  t = SequenceInsert(s, n)  a = SequenceAt(t, end)
+        j = ConcatFromSequence <axis = 0> (t)  y = Concat <axis = 0> (j, a)""",
+        """s = SequenceConstruct(x)  m = ReduceMax <keepdims = 0> (x)  c = Greater(m, level)
+        p = Slice(x, first, one)
+        t = If(c) <then_branch = a () => (seq(float[]) u) { u = SequenceInsert(s, p) },
+            else_branch = b () => (seq(float[]) v) { v = Identity(s) }>
         y = ConcatFromSequence <axis = 0> (t)""",
         "y = Relu <__note = 1> (x)  unread = Cast <to = 8> (x)",
     ],

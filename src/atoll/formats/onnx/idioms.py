@@ -14,11 +14,17 @@ class Idioms:
     def __init__(self) -> None:
         self._splits: dict[Tensor, Node] = {}
         self._reshapes: dict[Tensor, Node] = {}
+        self._fills: dict[Tensor, np.ndarray] = {}
 
     def note(self, nodes: list[Node]) -> None:
         """The last node is new, and is replaced if it ends an idiom. The others are left for dead."""
         last = nodes[-1]
-        if last.operator == "onnx.SplitToSequence" and len(last.operands) == 2:
+        if last.operator == "onnx.ConstantOfShape" and len(last.operands) == 2:
+            if (value := last.input(1).data) is not None and value.dtype.kind == "i" and value.size == 1:
+                self._fills[last.output] = value.reshape(())
+        elif last.operator == "onnx.SplitToSequence" and len(last.operands) == 2:
+            if (size := self._fills.get(last.input(1))) and size > 0:  # It serves for any number of parts.
+                last.inputs[1] = Tensor("constant", (), size.dtype, data=size)
             self._splits[last.output] = last
         elif last.operator == "onnx.SequenceAt" and len(last.operands) == 2:
             rows, position = last.operands

@@ -10,6 +10,7 @@ import onnx
 
 from atoll.errors import ModelError
 from atoll.formats.onnx import tensors
+from atoll.formats.onnx.joins import join_early
 from atoll.formats.onnx.nodes import NodeReader, opsets_of, widened
 from atoll.formats.onnx.parsing import parsed
 from atoll.formats.onnx.scopes import Namespace, Refused, Typed
@@ -75,6 +76,7 @@ def read(data: bytes | memoryview, files: Mapping[str, memoryview]) -> SavableMo
     }
     verify(model)
     model.subgraphs = model.graphs()
+    join_early(model.subgraphs)
     return model
 
 

@@ -101,12 +101,30 @@ def _from_data(scope: Scope, tensor: Tensor, usual: int) -> Sizes:
     if (node := scope.makers.get(tensor)) is not None and _builds_a_shape(scope, node):
         found = _result(scope, node, tensor, lambda each: _from_data(scope, each, usual))
     if found is None:
-        flat = scope.op("RESHAPE", tensor, [-1])
-        values = [scope.op("SLICE", flat, [place], [1]) for place in range(tensor.size)]
+        flat, sizes = scope.op("RESHAPE", tensor, [-1]), _of_an_expansion(scope, tensor, usual)
         usual = max(usual, min(_EACH_COUNT * _counts_added(scope, tensor), _MOST_GUESSED))
-        found = array_of([scope.from_data(value, usual) for value in values], tensor.shape)
+        for place in (place for place in range(tensor.size) if place not in sizes):
+            sizes[place] = scope.from_data(scope.op("SLICE", flat, [place], [1]), usual)
+        found = array_of([sizes[place] for place in range(tensor.size)], tensor.shape)
     scope.known[tensor] = found
     return found
+
+
+def _of_an_expansion(scope: Scope, tensor: Tensor, usual: int) -> dict[int, Size]:
+    """PyTorch's `expand` replaces each -1 in its shape. One size from the data must not hide the others."""
+    choice = scope.makers.get(tensor)
+    test = scope.makers.get(choice.input(0)) if choice and choice.operator == "SELECT_V2" else None
+    if not (choice and test and test.operator == "EQUAL" and test.input(0) is choice.input(2)):
+        return {}
+    unset, others, shape = test.input(1).data, _known(scope, choice.input(1)), choice.input(2)
+    if unset is None or others is None or (unset != -1).any() or shape.shape != tensor.shape:
+        return {}
+    pairs = zip(_from_data(scope, shape, usual).flat, np.broadcast_to(others, shape.shape).flat, strict=True)
+    return {
+        place: other if size == -1 else size
+        for place, (size, other) in enumerate(pairs)
+        if size == -1 or size.bounds[0] >= 0
+    }
 
 
 def _counts_added(scope: Scope, tensor: Tensor) -> int:

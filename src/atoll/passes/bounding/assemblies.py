@@ -46,7 +46,7 @@ def concatenation(scope: Scope, node: Node, *given: Padded) -> Padded:
         before = scope.op("LESS", places, scope.scalar(first.shape[axis]), dtype=np.bool_)
         inputs = [before, layout.refitted(scope, old, axis, total), new]
         [longer] = scope.emit(Node("SELECT_V2", [], [node.output]), inputs, first.resized(axis, total))
-        scope.appended[longer.tensor] = old.tensor, new.tensor
+        scope.appended[longer.tensor] = old.tensor, new.tensor, axis
         return longer
     [whole] = scope.emit(node, values, first.resized(axis, Size(total.full)))
     if not total.bare().symbols:  # Such as a part and the rest.
@@ -57,7 +57,10 @@ def concatenation(scope: Scope, node: Node, *given: Padded) -> Padded:
         end += size
         follows = scope.op("GREATER_EQUAL", counting, scope.scalar(end), dtype=np.bool_)
         places = scope.op("ADD", places, scope.select(follows, scope.scalar(size.full - size), 0))
-    return layout.taken(scope, whole, axis, places, total)
+    longer = layout.taken(scope, whole, axis, places, total)
+    if len(values) == 2 and not node.output.quantized:
+        scope.appended[longer.tensor] = first.tensor, values[1].tensor, axis
+    return longer
 
 
 def margins_in(scope: Scope, count: int, given: Padded) -> list[tuple[Size, ...]]:

@@ -140,8 +140,9 @@ def loop(scope: Scope, node: Node, *given: Padded) -> list[Padded]:
             start = x.shape[axis]
             symbol = symbols[position, axis] = scope.new_symbol(_USUAL_TURNS, least=start.full)
             sizes[min(symbol.symbols)] = scope.scalar(start)
-            first = _with_room(scope, x, list(x.resized(axis, Size(symbol.full))))
-            values[position] = Padded(first.tensor, first.resized(axis, symbol))
+            values[position] = _with_room(scope, x, list(x.resized(axis, Size(symbol.full))))
+        for (position, axis), symbol in symbols.items():  # Only now, since these have no values out here.
+            values[position] = Padded(values[position].tensor, values[position].resized(axis, symbol))
         body = _Inner(scope, values, sizes, own)
         results = body.call(node, "body")
         if unlike := [at for at, x in enumerate(values) if x.rank != results[at].rank]:
@@ -187,8 +188,10 @@ def _closed(
         size = smaller(x.shape[axis], symbol.full)
         following[number] = inner.scalar(size)
         size = size if size.full == symbol.full else Size(symbol.full)
-        old, step = inner.appended.get(x.tensor, (None, None))
-        if old is body.values[position].tensor:  # In place, so that a turn does not copy all the steps.
+        old, step, along = inner.appended.get(x.tensor, (None, x.tensor, None))
+        if old is body.values[position].tensor and along == axis and step.shape[axis] < symbol.full:
+            # In place, so that a turn does not copy all the steps. The new ones come with all their room.
+            needed[number] = inner.scalar(symbol + step.shape[axis])
             corner = inner.op(
                 "PACK", *(inner.scalar(symbol if each == axis else 0) for each in range(x.rank))
             )
@@ -196,17 +199,13 @@ def _closed(
             results[position] = Padded(updated, x.resized(axis, size))
         else:
             results[position] = layout.refitted(inner, x, axis, size)
-    capacities = scope.shared.capacities
-    fits = [
-        inner.op("LESS_EQUAL", value, capacities[number], dtype=np.bool_) for number, value in needed.items()
-    ]
     firsts = [*(scope.constant(0) for _ in needed), scope.constant(np.True_)]
     *peaks, well = map(body.parameter, firsts)
     outputs = [
         *(x.tensor for x in results),
         *(following[number] for number in sizes),
         *(inner.op("MAXIMUM", *pair) for pair in zip(peaks, needed.values(), strict=True)),
-        inner.all_of([well, *inner.checks, *fits]),
+        inner.all_of([well, *inner.checks, *inner.fits(needed)]),
     ]
     condition = _Inner(scope, values, sizes, own)
     holds, well = condition.plain(node, "cond"), [*map(condition.parameter, firsts)][-1]

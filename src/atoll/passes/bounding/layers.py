@@ -42,13 +42,16 @@ def _whole(*values: Padded) -> None:
 
 @teaches("FULLY_CONNECTED", knows="keep_num_dims weights_only blockwise_input")
 def fully_connected(scope: Scope, node: Node, x: Padded, weights: Padded, *bias: Padded) -> list[Padded]:
-    _whole(weights, *bias)
+    """TensorFlow writes any product with a transposed matrix as one, so the weights' sizes may vary too."""
     require(weights.rank == 2 and weights.tensor.size and x.rank, "the weights do not fit")
-    channels, depth = weights.shape
     if not operator_of(node, FullyConnected).keep_num_dims:
-        x = layout.reshaped(scope, x, [-1, depth])
-    fixed(x.shape[-1])
-    return scope.emit(node, inputs_of(node, [x, weights, *bias]), [*x.axes[:-1], (channels,)])
+        x = layout.reshaped(scope, x, [-1, weights.shape[1]])
+    x, weights = layout.alike(scope, [(x, x.rank - 1), (weights, 1)])
+    if bias and (0 in weights.live or bias[0].live):
+        weights, added = layout.alike(scope, [(weights, 0), (layout.reshaped(scope, bias[0], [-1]), 0)])
+        bias = (added,)
+    inputs = [scope.masked(x, [x.rank - 1]), scope.masked(weights, [1]), *bias]
+    return scope.emit(node, inputs_of(node, inputs), [*x.axes[:-1], weights.axes[0]])
 
 
 @teaches("BATCH_MATMUL", knows="adj_x adj_y")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
 
 import numpy as np
@@ -59,10 +59,14 @@ class Scope:
         self.checks: list[Tensor] = []  # The graph is right if all are true.
         self.known: dict[Tensor, np.ndarray] = {}  # The values of small tensors, as sizes.
         self.makers: dict[Tensor, Node] = {}
-        self.appended: dict[Tensor, tuple[Tensor, Tensor]] = {}  # What is another tensor and one more step.
+        self.appended: dict[Tensor, tuple[Tensor, Tensor, int]] = {}  # What is two tensors along an axis.
         self.origins: tuple[int, ...] = ()
         self._scalars: dict[Size, Tensor] = {}
         self._extents: dict[Tensor, tuple[Extent, ...]] = {}
+
+    @property
+    def inner(self) -> bool:
+        return self._own is not None
 
     # Sizes.
 
@@ -84,7 +88,7 @@ class Scope:
         if value.dtype != np.int32:
             value = self.cast(self.clamped(self.cast(value, np.int64), -1, LARGEST), np.int32)
         self.needed[number], self.values[number] = value, self.clamped(value, 0, symbol.full)
-        if self._own is not None:
+        if self.inner:
             self.checks.append(self.op("GREATER_EQUAL", value, 0, dtype=np.bool_))
         return symbol
 
@@ -111,6 +115,11 @@ class Scope:
         self.checks += [self.op("GREATER_EQUAL", self.scalar(each), 0, dtype=np.bool_) for each in doubts]
         self.shared.presumed |= bool(doubts)
         return True
+
+    def fits(self, needed: Mapping[int, Tensor]) -> list[Tensor]:
+        """Whether each of these symbols has the room that it needs."""
+        capacities = self.shared.capacities
+        return [self.op("LESS_EQUAL", value, capacities[n], dtype=np.bool_) for n, value in needed.items()]
 
     def equal(self, a: Size, b: Size | int) -> None:
         self.at_least(a, b)

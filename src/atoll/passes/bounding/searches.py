@@ -35,7 +35,11 @@ def limited_indices(scope: Scope, indices: Padded, sizes: list[Size]) -> Padded:
     tensor = scope.cast(indices.tensor, np.int32 if indices.tensor.dtype == np.int32 else np.int64)
     limits = scope.op("PACK", *map(scope.scalar, sizes)) if len(sizes) > 1 else scope.scalar(sizes[0])
     inside = scope.op("LESS", tensor, scope.cast(limits, tensor.dtype), dtype=np.bool_)
-    return indices._replace(tensor=scope.select(inside, tensor, -1))
+    limited = scope.select(inside, tensor, -1)
+    if scope.inner and (doubts := [*scope.checks, *scope.fits(scope.needed)]):
+        # A turn that has gone wrong must reach the loop's end, which reports why.
+        limited = scope.select(scope.all_of(doubts), limited, 0)
+    return indices._replace(tensor=limited)
 
 
 @teaches("GATHER", knows="axis batch_dims")

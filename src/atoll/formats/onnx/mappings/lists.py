@@ -69,6 +69,25 @@ def concatenate(rows: Traced, *, axis: int = 0, new_axis: bool = False) -> Trace
     return rows.moveaxis(0, axis).reshape(shape)
 
 
+# The reader's own, for a sequence that is held as its concatenation. That grows along its first axis.
+
+
+@maps("JoinedConstruct")
+def joined_construct(first: Traced, *others: Traced, axis: int = 0) -> Traced:
+    return join([part.moveaxis(axis, 0) for part in (first, *others)], 0)
+
+
+@maps("JoinedInsert")
+def joined_insert(whole: Traced, part: Traced, *, axis: int = 0) -> Traced:
+    part = part.moveaxis(axis, 0)
+    return part if whole.rank == 1 and whole.empty else join([whole, part], 0)
+
+
+@maps("JoinedResult")
+def joined_result(whole: Traced, *, axis: int = 0) -> Traced:
+    return whole.moveaxis(0, axis)
+
+
 @maps("SplitToSequence")
 def split(x: Traced, sizes: Traced | None = None, *, axis: int = 0, keepdims: bool = True) -> Traced:
     axis, shape = x.axis(axis), x.shape
