@@ -177,11 +177,12 @@ def test_frames_and_unfinished_uploads_are_bounded(start_service, side):
             socket.linger, socket.rcvtimeo = 0, 60_000
             socket.connect(endpoint)
         block = bytes(10_000_000)
-        rude.send_multipart([b"", header, *[block] * 100], copy=False)
-        asker.send_multipart([header, *[block] * 10], copy=False)
-        # libzmq may abort if a socket closes with a message half sent, so both wait for their answers.
-        for socket in (asker, rude):
-            assert "at most one more" in json.loads(socket.recv_multipart()[-1])["message"]
+        with rude.get_monitor_socket(zmq.EVENT_DISCONNECTED) as hanging_up:
+            rude.send_multipart([b"", header, *[block] * 100], copy=False)
+            asker.send_multipart([header, *[block] * 10], copy=False)
+            assert "at most one more" in json.loads(asker.recv())["message"]
+            assert hanging_up.poll(60_000)  # libzmq may abort if this meets the closing of its socket.
+            rude.disable_monitor()
 
     def work(ready):
         def impatiently(silence):
