@@ -29,6 +29,7 @@ class Atom(NamedTuple):
 
 Term = tuple[Atom, ...]
 _ONE = (((), 1),)
+_WIDEST_DIVISOR = 1 << 24  # Sizes are computed in int32.
 
 
 class Size:
@@ -113,8 +114,17 @@ class Size:
             count = divisor.full
             whole = Size((term, k // count) for term, k in self.terms if not term or k % count == 0)
             rest = self - whole * count
+            if (nested := rest._unnested()) and nested[1] * count < _WIDEST_DIVISOR:
+                return whole + nested[0] // (nested[1] * count)
         ends = [end // max(each, 1) for end in rest.bounds for each in divisor.bounds]
         return whole + _atom("//", rest, divisor, min(ends), max(ends), rest.full // max(divisor.full, 1))
+
+    def _unnested(self) -> tuple[Size, int] | None:
+        """If it is a quotient plus a number, as one quotient. Strides in a row then equal their product."""
+        match [pair for pair in self.terms if pair[0]]:
+            case [((Atom(operation="//", arguments=(above, below)) as atom,), 1)] if not below.symbols:
+                return above + (self.full - atom.full) * below.full, below.full
+        return None
 
     def __mod__(self, other: Size | int) -> Size:
         return self - self // other * other
@@ -144,6 +154,11 @@ class Size:
             step = Size([(tuple(sorted((Counter(term) - Counter(lead)).elements())), factor // count)])
             quotient, rest = quotient + step, rest - step * divisor
         return quotient
+
+    def factors(self) -> list[Size]:
+        """Some that divide it exactly: itself, and each atom that is in all of its terms."""
+        common = [atom for atom in self._leading()[0] if all(atom in term for term, _ in self.terms)]
+        return [self, *(Size([((atom,), 1)]) for atom in common)]
 
     def _leading(self) -> tuple[Term, int]:
         return max(self.terms, key=lambda pair: (len(pair[0]), pair[0][::-1]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,6 +17,7 @@ from atoll.operators.definition import Assembly, Selection
 from atoll.operators.moves import Move
 from atoll.operators.reductions import Reducer
 from atoll.operators.selections import Relabel
+from atoll.passes.bounding.fractions import ROUNDINGS, rounded
 from atoll.passes.bounding.padded import Padded
 from atoll.passes.bounding.scope import LARGEST, USUAL_ROOM, Scope, Untaught
 
@@ -61,7 +63,8 @@ def vector_of(scope: Scope, sizes: Sequence[Size], dtype: DTypeLike) -> Tensor:
 
 def follow(scope: Scope, node: Node, tensor: Tensor) -> Tensor:
     """Learn a node's result if sizes alone settle it. One that proves fixed comes back as a constant."""
-    if not any(each in scope.known for each in node.operands) or tensor.data is not None:
+    follows = node.operator in ROUNDINGS or any(each in scope.known for each in node.operands)
+    if not follows or tensor.data is not None:
         return tensor
     found = _result(scope, node, tensor, lambda each: _known(scope, each))
     if found is None:
@@ -144,8 +147,11 @@ def _builds_a_shape(scope: Scope, node: Node) -> bool:
         return False
     found = operators.lookup(node.operator)
     if isinstance(found, Selection) and not isinstance(found, Relabel):
-        maker = scope.makers.get(node.input(found.source))
-        return maker is not None and isinstance(operators.lookup(maker.operator), Assembly)
+        for _ in range(_DEEPEST):  # PyTorch reverses and transposes the margins of a pad.
+            if not isinstance(found, Selection) or not (maker := scope.makers.get(node.input(found.source))):
+                break
+            node, found = maker, operators.lookup(maker.operator)
+        return isinstance(found, Assembly)
     return isinstance(found, Assembly | Relabel) or node.operator in ("ADD", "SUB", "MUL", "NEG", "CAST")
 
 
@@ -161,14 +167,19 @@ def _known(scope: Scope, tensor: Tensor) -> Sizes | None:
     return array_of([Size(int(value)) for value in data.flat], data.shape) if whole else None
 
 
+def _single(scope: Scope, tensor: Tensor) -> Size | None:
+    return None if (sizes := _known(scope, tensor)) is None else sizes.item()
+
+
 def _result(scope: Scope, node: Node, tensor: Tensor, read: Callable[[Tensor], Sizes | None]) -> Sizes | None:
     found, name = operators.operator_of(node), node.operator
-    plain = _is_integer(tensor) or tensor.dtype == np.float32 or name in _COMPARISONS
+    plain = _is_integer(tensor) or tensor.dtype in (np.float32, np.float64) or name in _COMPARISONS
     if not plain or tensor.size > _SMALL or found.activation != "NONE":
         return None
     given = [each for each in map(read, node.operands) if each is not None]
     if len(given) < len(node.operands):
-        return None
+        size = rounded(scope, node, partial(_single, scope)) if name in ROUNDINGS else None
+        return None if size is None else array_of([size], tensor.shape)
     if isinstance(found, Move) and (isinstance(found, Selection | Assembly) or name == "GATHER"):
         result = _moved(node, found, given, tensor)
     elif name in ("REDUCE_PROD", "SUM") and isinstance(found, Reducer) and node.input(1).data is not None:

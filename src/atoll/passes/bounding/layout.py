@@ -138,7 +138,7 @@ def reshaped(scope: Scope, x: Padded, shape: Sequence[Size | int]) -> Padded:
     if -1 in sizes:
         others = product(size for size in sizes if size != -1)
         scope.at_least(others, 1)
-        sizes[sizes.index(Size(-1))] = total // others
+        sizes[sizes.index(Size(-1))] = _plainest(scope, total // others, x.shape)
     if x.live and not product(sizes).symbols:
         flat = relabelled(scope, x, [joined(size for each in x.axes for size in each)])
         return relabelled(scope, pinned(scope, flat, 0, product(sizes)), axes_of(sizes))
@@ -160,9 +160,18 @@ def reshaped(scope: Scope, x: Padded, shape: Sequence[Size | int]) -> Padded:
     return scope.move("GATHER", flat, places, axes=axes_of(sizes), within_range=True)
 
 
+def _plainest(scope: Scope, size: Size, shape: Sequence[Size]) -> Size:
+    """A model may reach one size in two ways, so that a quotient does not cancel. The caller checks it."""
+    if not any(
+        atom.operation == "//" and atom.arguments[1].symbols for term, _ in size.terms for atom in term
+    ):
+        return size
+    return next((each for each in (Size(size.full), *shape) if scope.shared.agree(each, size)), size)
+
+
 def _regrouped(scope: Scope, factors: list[Size], shape: Sequence[Size]) -> list[Factors] | None:
     """The axes of a shape with as many elements, if every live element can stay where it is."""
-    axes, relied = [], []
+    axes, relied, agree = [], [], scope.shared.agree
     for wanted in reversed(shape):
         found: list[Size] = []
         while wanted != 1:
@@ -171,12 +180,19 @@ def _regrouped(scope: Scope, factors: list[Size], shape: Sequence[Size]) -> list
             last = factors.pop()
             if (more := wanted.over(last)) is not None:
                 found, wanted = [last, *found], more
-            elif not wanted.symbols and last.full % wanted.full == 0 and (not factors or last % wanted == 0):
+            elif (
+                not wanted.symbols
+                and last.full % wanted.full == 0
+                and (not factors or agree(last % wanted, Size(0)))
+            ):
                 relied.append((last % wanted, Size(0)))
                 found, wanted, factors = [wanted, *found], Size(1), [*factors, last // wanted]
             elif wanted.symbols and wanted.full == last.full and not product(factors).symbols:
                 relied.append((wanted, last))
                 found, wanted = [wanted, *found], Size(1)
+            elif part := next((each for each in wanted.factors() if agree(each, last)), None):
+                relied.append((part, last))
+                found, wanted = [part, *found], wanted // part
             else:
                 return None
             factors = [size for size in factors if size != 1]

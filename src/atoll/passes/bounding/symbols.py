@@ -11,7 +11,7 @@ from atoll.graph.limits import MAX_CAPACITY
 from atoll.graph.sizes import Size
 from atoll.passes.simplifier import Budget
 
-_PROBE_BITS = 11
+_PROBE_BITS, _CONVINCING = 11, 32
 _OPERATIONS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "+": np.add,
     "*": np.multiply,
@@ -44,7 +44,7 @@ class Symbols:
     wary: bool
     presumed: bool = False
     guards: dict[Size, None] = field(default_factory=dict)  # The graph is right if none is negative.
-    _most: dict[Size, int] = field(default_factory=dict)
+    _values: dict[Size, np.ndarray] = field(default_factory=dict)
 
     def new(self, usual: int, most: int, least: int) -> Size:
         capacities = self.capacities
@@ -69,9 +69,22 @@ class Symbols:
         """The greatest value at many probes. It is no proof, but `bounds` often lie far too wide."""
         if size.bounds[1] <= size.full:
             return size.full
-        if size not in self._most:
-            self._most[size] = max(int(_at(size, self._probes).max()), size.full)
-        return self._most[size]
+        return max(int(self._probed(size).max()), size.full)
+
+    def agree(self, a: Size, b: Size) -> bool:
+        """Whether they are equal at all of many probes that pass the guards so far. It is no proof either."""
+        if a == b or a.full != b.full:
+            return a == b
+        passing = np.ones(1, np.bool_)
+        for guard in self.guards:
+            passing = passing & (self._probed(guard) >= 0)
+        passing, differences = np.broadcast_arrays(passing, self._probed(a - b))
+        return passing.sum() >= _CONVINCING and not differences[passing].any()
+
+    def _probed(self, size: Size) -> np.ndarray:
+        if size not in self._values:
+            self._values[size] = _at(size, self._probes)
+        return self._values[size]
 
     def _probes(self, number: int) -> np.ndarray:
         """With other symbols' they make all corners, every value near the top, and some all the way down."""

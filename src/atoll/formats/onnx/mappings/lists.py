@@ -106,4 +106,4 @@ def split_part(position: Traced, x: Traced, sizes: Traced, *, axis: int = 0, kee
         return x.cut(axis, [0, *accumulate(counts)][:-1][at], counts[at])
     start = (at if at >= 0 else at - -whole // counts[0]) * counts[0]
     require(0 <= start < whole, "the position lies outside the sequence")
-    return x.cut(axis, start, min(counts[0], whole - start))
+    return x.cut(axis, start, min(whole - start, counts[0]))

@@ -128,7 +128,7 @@ def split(
         counts = [whole // outputs] * outputs
     else:
         most = -(-whole // outputs)
-        counts = [min(most, max(whole - part * most, 0)) for part in range(outputs)]
+        counts = [min(max(whole - part * most, 0), most) for part in range(outputs)]
     require(
         whole <= sum(counts) <= whole, f"cannot cut axis {axis} of {x.tensor} into parts of {counts[:16]}"
     )
@@ -166,9 +166,11 @@ def pad(
     margins = dict(zip(along, zip(flat[: len(along)], flat[len(along) :], strict=True), strict=True))
     if mode == "constant":
         return x.pad(margins, fill.cast(x.dtype) if fill and fill.size else 0)
-    x = x.pad({axis: (min(before, 0), min(after, 0)) for axis, (before, after) in margins.items()})
+    # Zero comes first, so that a margin that varies may be zero in the same program.
+    x = x.pad({axis: (min(0, before), min(0, after)) for axis, (before, after) in margins.items()})
     pairs = [[max(margin, 0) for margin in margins.get(axis, (0, 0))] for axis in range(x.rank)]
-    if mode == "reflect" and all(max(pair) < size for pair, size in zip(pairs, x.shape, strict=True)):
+    within = (margin < size for pair, size in zip(pairs, x.shape, strict=True) for margin in pair)
+    if mode == "reflect" and all(within):
         return x.apply("MIRROR_PAD", pairs, mode="REFLECT")
     for axis, (before, after) in enumerate(pairs):
         if before or after:
