@@ -61,7 +61,7 @@ def test_sizes_follow_whole_numbers_and_keep_within_their_bounds(steps, data):
 def test_a_size_that_an_operator_needs_fixed_is_fixed_and_the_others_stay_open():
     b = atoll.Builder()
     x = b.input("x", (None, None, 4, 2), maximum=(8, 8, 4, 2))
-    rows = b.node("MATRIX_DIAG", b.sum(x, (0, 2, 3)))
+    rows = b.node("DILATE", b.sum(x, (0, 2, 3)), [2], 0.0)
     graph = b.build([b.add(x, x), rows])
     net, reference = on_defaults(graph), on_reference(graph)
     for shape in [(1, 3), (2, 4), (3, 4), (4, 4), (2, 5)]:

@@ -209,6 +209,14 @@ def long_folds(b, x):
     ]
 
 
+@model((2, "n", "m"), least=1)
+def diagonals(b, x):
+    shorter = b.node("MINIMUM", size_of(b, x, 1), size_of(b, x, 2))
+    diagonal = b.node("SLICE", b.sum(x, 2), [0, 0], b.node("PACK", 2, shorter))
+    joined = b.node("RESHAPE", b.sum(x, 1), [-1])
+    return [b.node("MATRIX_SET_DIAG", x, diagonal), *(b.node("MATRIX_DIAG", y) for y in (diagonal, joined))]
+
+
 @model(("n", 3))
 def empty_folds(b, x):
     return [b.sum(x, 0), b.node("BATCH_MATMUL", x, x, adj_x=True), b.sum(b.transpose(x, (1, 0)), 1)]

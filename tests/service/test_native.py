@@ -340,7 +340,7 @@ def test_a_length_with_room_opens_nothing_in_the_service(here, monkeypatch, kind
     elif kind == "sizes from the data":
         y = b.node("WHERE", b.node("GREATER", x, 0.1))
     elif kind.endswith("fixed"):
-        y = b.node("MATRIX_DIAG", b.sum(x, (1, 2)))
+        y = b.node("DILATE", b.sum(x, (1, 2)), [2], 0.0)
     served, own = (atoll.compile(b.build(y), devices=devices) for devices in (here, None))
     for length in (5, 9, *range(1, 65, 3)):
         values = np.arange(3 * length, dtype=np.float32).reshape(1, -1, 3) % 5

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from atoll.graph import Node, Tensor
-from atoll.graph.sizes import Size, larger, product
+from atoll.graph.sizes import Size, larger, product, smaller
 from atoll.operators import operator_of, require
 from atoll.operators.assemblies import Concatenation, MirrorPad, Pack
 from atoll.operators.checks import axis_of
@@ -134,6 +134,23 @@ def fill_(scope: Scope, node: Node, shape: Padded, value: Padded) -> Padded:
 @teaches("ZEROS_LIKE")
 def zeros_like(scope: Scope, node: Node, x: Padded) -> list[Padded]:
     return scope.emit(node, [x], x.axes)
+
+
+@teaches("MATRIX_DIAG")
+def matrix_diag(scope: Scope, node: Node, x: Padded) -> list[Padded]:
+    require(x.rank, "the diagonal must have an axis")
+    return scope.emit(node, [x], [*x.axes, x.axes[-1]])
+
+
+@teaches("MATRIX_SET_DIAG")
+def matrix_set_diag(scope: Scope, node: Node, x: Padded, diagonal: Padded) -> list[Padded]:
+    require(x.rank == diagonal.rank + 1 >= 2, "the diagonal does not fit")
+    last = diagonal.rank - 1
+    for axis in range(last):
+        x, diagonal = layout.alike(scope, [(x, axis), (diagonal, axis)])
+    x, diagonal = layout.compact(scope, x, last, last + 1), layout.compact(scope, diagonal, last)
+    scope.equal(diagonal.shape[last], count := smaller(*x.shape[last:]))
+    return scope.emit(node, [x, layout.refitted(scope, diagonal, last, count)], x.axes)
 
 
 @teaches("TILE")
