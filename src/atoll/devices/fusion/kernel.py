@@ -68,7 +68,6 @@ class Kernel:
     stops_early: ClassVar[bool] = False
     # Whether each element that it changes depends on no other of the output, though it never stops early.
     amends: ClassVar[bool] = False
-    rereads: ClassVar[int | None] = None  # An operand of which it needs no more than an earlier launch did.
 
     @property
     def stopping_axes(self) -> int:
@@ -112,6 +111,8 @@ class Launch(NamedTuple):
     turns: int = 0  # Of the loop that its jump closes, if they are known.
     needs: tuple[Need, ...] = ()  # What matters of the output's buffer.
     stops: tuple[Stop, ...] = ()
+    wholes: tuple[View, ...] = ()  # Its first operands, with the edges that it leaves to later launches.
+    rereads: tuple[int, ...] = ()  # Operands of which it needs no more than an earlier launch's stops allow.
     stale: bool = False  # Launches of its program stop early, so some of its operands may be any bits.
     packs: bool = False  # It only copies an operand into a better order, and may do so early.
 

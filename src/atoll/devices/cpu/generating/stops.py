@@ -62,13 +62,14 @@ def with_stops(launches: Sequence[Launch]) -> list[Launch]:
             wanted[view.buffer] = (
                 list(_common(wanted[view.buffer], needs)) if view.buffer in wanted else needs
             )
-        results.append(launch._replace(stale=True))
+        results.append((_gated(launch, own) if launch.wholes else launch)._replace(stale=True))
     return results[::-1]
 
 
 def _reads(launch: Launch) -> list[tuple[int, View]]:
     """Views and their places. A kernel that has not opted in may read its output too."""
-    views = [(place, view) for place, view in enumerate(launch.views) if place != launch.kernel.rereads]
+    operands = (*launch.wholes, *launch.views[len(launch.wholes) :])
+    views = [(place, view) for place, view in enumerate(operands) if place not in launch.rereads]
     if not launch.kernel.stops_early:
         return views[:-1] if launch.kernel.amends else views
     return [(place, view) for place, view in views if view.buffer is not launch.views[-1].buffer]
@@ -96,8 +97,35 @@ def _if_reached(launch: Launch, needs: Sequence[Need], view: View) -> Iterator[N
     """A launch for the last few results has no axis to stop along, but matters only at the largest sizes."""
     start = launch.views[-1].extent()[0]
     for need in needs:
-        if need.slope and not need.period and (least := math.floor((start - need.base) / need.slope) + 1) > 1:
+        if not need.period and (least := _reaching(need, start)) > 1:
             yield Need(need.size, Fraction(0), Fraction(view.extent()[1]), 0, least)
+
+
+def _gated(launch: Launch, needs: Sequence[Need]) -> Launch:
+    """A launch for an edge is left out until the size reaches it, by a stop along an axis of one index."""
+    out, stops = launch.views[-1], {stop.axis: stop for stop in launch.stops}
+    spare = [axis for axis in range(launch.kernel.free) if out.shape[axis] == 1 and axis not in stops]
+    for need in needs:
+        start, _ = _in_period(out, need.period) or (0, {})
+        if (least := _reaching(need, start)) > 1 and spare:
+            axis = spare.pop()
+            stops[axis] = Stop(axis, need.size, Fraction(1), Fraction(1 - least))
+    return launch._replace(stops=tuple(stops.values()))
+
+
+def _reaching(need: Need, byte: int) -> int:
+    """The least size at which a byte matters, or 0 if that cannot be said."""
+    return math.floor((byte - need.base) / need.slope) + 1 if need.slope else 0
+
+
+def _in_period(view: View, period: int) -> tuple[int, dict[int, int]] | None:
+    """The byte of a period at which a view starts, and its steps within one, if it keeps to that one."""
+    itemsize = view.dtype.itemsize
+    steps = {axis: stride * itemsize for axis, (size, stride) in enumerate(view.axes) if size > 1 and stride}
+    within = {axis: step for axis, step in steps.items() if not period or step % period}
+    start = view.offset * itemsize % period if period else view.offset * itemsize
+    end = start + sum((view.shape[axis] - 1) * step for axis, step in within.items()) + itemsize
+    return None if min(steps.values(), default=0) < 0 or 0 < period < end else (start, within)
 
 
 def _stopped(launch: Launch, needs: Sequence[Need]) -> Launch:
@@ -129,13 +157,8 @@ def _divided(launch: Launch, period: int) -> Launch:
 
 def _stop(out: View, axes: int, need: Need) -> Stop | None:
     """The axis along which a view leaves what is needed, and how many of its indices come before."""
-    period, itemsize = need.period, out.dtype.itemsize
-    steps = {axis: stride * itemsize for axis, (size, stride) in enumerate(out.axes) if size > 1 and stride}
-    within = {axis: step for axis, step in steps.items() if not period or step % period}
-    start = out.offset * itemsize % period if period else out.offset * itemsize
-    end = start + sum((out.shape[axis] - 1) * step for axis, step in within.items()) + itemsize
-    axis = max((axis for axis in within if axis < axes), key=within.__getitem__, default=None)
-    if axis is None or min(steps.values()) < 0 or 0 < period < end:
+    start, within = _in_period(out, need.period) or (0, {})
+    if (axis := max((axis for axis in within if axis < axes), key=within.__getitem__, default=None)) is None:
         return None
     slope, base = need.slope / within[axis], (need.base - start) / within[axis]
     if (

@@ -11,6 +11,7 @@ from atoll.devices.cpu.generating.kernels.elementwise import PER_CYCLE
 from atoll.devices.cpu.generating.kernels.fetching import Pass
 from atoll.devices.cpu.generating.kernels.heights import Rows
 from atoll.devices.cpu.generating.kernels.tile import USUAL_ROWS, Contraction
+from atoll.devices.cpu.generating.kernels.wrapping import Places, Wrap, can_wrap
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.expressions import Recipe
 from atoll.devices.fusion.kernel import Kernel, Operand, ceiling, placed
@@ -22,6 +23,7 @@ _LONG = 20_000  # Multiply-adds.
 _MOST_PASSES = 40  # With more tiles than this to a block of weights, waiting for it once does not matter.
 _WAY, _CROWDING = 1024, 0.1  # Floats, and the time that is lost.
 _SURE_PASSES = 2
+_WIDE, _DEEP = 256, 16  # A longer row loses too little at its end, and a shallower tile has no time to wrap.
 _BUSY_SUMS = 8  # A tile with fewer waits for its own sums, and so is no quicker.
 
 
@@ -90,34 +92,39 @@ class Dot(Kernel):
     def emit(self, v: Vectors, operands: Sequence[Operand]) -> None:
         _, axis, rows = self._row_axis(type(v), operands)
         contraction, shape, (inputs, weights) = self.contraction, operands[-1].shape, operands[:2]
+        usual = contraction.rows(type(v), USUAL_ROWS)
         if axis in operands[-1].stops:  # How well its tiles would fit the capacity means nothing.
-            usual = contraction.rows(type(v), USUAL_ROWS)
             rows = usual if usual.size <= shape[axis] else rows
         others = [each for each in range(self.free) if each != axis]
         pixels = [each for each in others if not weights.strides[each]]
         groups = [each for each in others if weights.strides[each] and inputs.strides[each]]
         blocks = [each for each in others if weights.strides[each] and not inputs.strides[each]]
+        length, reached = shape[axis] if axis >= 0 else 1, operands[-1].stops.get(axis)
+        if (partner := self._partner(operands[-1], axis, pixels, usual.size)) is not None:
+            pixels.remove(partner)
+            wrap = Wrap(v, operands[-1], *sorted((axis, partner)))
+            rows, length, reached = usual, length * shape[partner], wrap.count
 
         def size(axes: Sequence[int]) -> int:
             return math.prod(shape[each] for each in axes if each >= 0)
 
         # The inner loop goes over one operand again and again, so that should be the smaller.
-        input_bytes = size([*pixels, axis]) * inputs.pointer.dtype.itemsize / math.prod(contraction.taps)
+        input_bytes = size(pixels) * length * inputs.pointer.dtype.itemsize / math.prod(contraction.taps)
         inner = (
             blocks if size(blocks) * contraction.width * weights.pointer.dtype.itemsize < input_bytes else []
         )
         outer = groups + pixels if inner else groups + blocks + pixels
-        counts = [*(shape[each] for each in pixels), ceiling(size([axis]), rows.size)]
+        counts = [*(shape[each] for each in pixels), ceiling(length, rows.size)]
         end, vectors, passes = operands[-1].end, contraction.vectors(v.lanes), math.prod(counts)
-        live = operands[-1].stops.get(axis) if passes == counts[-1] else None  # Rows that settle the passes.
+        live = reached if passes == counts[-1] else None  # Rows that settle the passes.
         wanted = self.distant if passes == 1 else passes <= _MOST_PASSES or live is not None
         fetches = wanted and contraction.padded and not inner
         with v.loops(list(map(end, outer))) as first:
-            for start, count in _tiles(v, size([axis]), rows, operands[-1].stops.get(axis), vectors):
+            for start, count in _tiles(v, length, rows, reached, vectors):
+                places = [] if partner is None else wrap.places(start, count, self.free)
                 with v.loops(list(map(end, inner))) as second:
-                    indices = dict(
-                        zip([*outer, *inner, axis], [*first.index, *second.index, start], strict=True)
-                    )
+                    indices = dict(zip([*outer, *inner], [*first.index, *second.index], strict=True))
+                    indices[axis] = 0 if places else start
                     here, ahead = [operand.at(placed(self.free, indices)) for operand in operands], None
                     if fetches and live is not None:
                         ahead = Pass(start, v.minimum(v.value(live) - start, count), live)
@@ -132,5 +139,23 @@ class Dot(Kernel):
                         # Where the rows may end early, the first passes must do all of the fetching.
                         total = min(passes, _SURE_PASSES if operands[-1].stops else _MOST_PASSES)
                         ahead = Pass(v.value(number) % total if total < passes else number, 1, total)
-                    patch, sums = contraction.accumulate(v, here, max(axis, 0), self.free, count, ahead)
-                    patch.finish(self.last, here[contraction.operands :], sums)
+                    self._tile(v, here, max(axis, 0), count, ahead, places)
+
+    def _tile(
+        self, v: Vectors, here: Sequence[Operand], axis: int, rows: int, ahead: Pass | None, places: Places
+    ) -> None:
+        contraction, rest = self.contraction, here[self.contraction.operands :]
+        patch, sums = contraction.accumulate(v, here, axis, self.free, rows, ahead, places)
+        if not places:
+            return patch.finish(self.last, rest, sums)
+        patch, each = contraction.patch(v, axis, self.free, 1), len(sums) // rows
+        for row, place in enumerate(places):
+            patch.finish(self.last, [operand.at(place) for operand in rest], sums[row * each :][:each])
+
+    def _partner(self, out: Operand, axis: int, pixels: Sequence[int], tall: int) -> int | None:
+        """The axis along which a tile goes on, where its own may end after a few rows."""
+        others = [each for each in pixels if out.shape[each] > 1]
+        if axis not in out.stops or not others or out.shape[axis] > _WIDE or self.contraction.depth < _DEEP:
+            return None
+        sizes = out.shape[axis], out.shape[others[-1]]
+        return others[-1] if tall <= math.prod(sizes) and can_wrap(*sizes) else None

@@ -148,7 +148,6 @@ class Mending(Transform):
     strides: tuple[int, ...]  # Of the input's rows, columns and channels.
     # The `Blocks` of each set of filters: [point, block, depth, channel], or [block, tap, depth, channel].
     sets: tuple[tuple[int, int, int], ...]
-    rereads = 2
 
     def tile(self, v: Vectors, operands: Sequence[Operand]) -> None:
         products, verdict, image, *rest = operands

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from atoll.devices.cpu.generating.kernels.fetching import Pass
 from atoll.devices.cpu.generating.kernels.patch import Patch
 from atoll.devices.cpu.generating.kernels.tile import Contraction
+from atoll.devices.cpu.generating.kernels.wrapping import Places, row_offsets
 from atoll.devices.cpu.generating.targets import Vectors
 from atoll.devices.fusion.kernel import Operand, ceiling
 from atoll.devices.fusion.language import F32, I32, Value
@@ -46,9 +48,11 @@ class ScaledContraction(Contraction):
         channel: int,
         rows: int,
         ahead: Pass | None = None,
+        places: Places = (),
     ) -> tuple[Patch, list[Value]]:
         inputs, weights, initial, scales, *others = operands[: self.operands]
         patch, vectors = self.patch(v, axis, channel, rows), range(ceiling(self.width, v.lanes))
+        across = partial(row_offsets, axis=axis, rows=rows, places=places)
         repeats = [lane for lane in range(v.lanes) for _ in range(self.product.group)]
         with v.loop(self.taps[0], patch.load(initial)) as run:
 
@@ -60,7 +64,7 @@ class ScaledContraction(Contraction):
                 sums = [total.to(I32) * (inputs.zero or 0) for total in of_run(others[-2])] * rows
             elif self.product.sums == I32:
                 totals, levels = of_run(others[-2]), others[-1]
-                origins = [levels.pointer[row * levels.strides[axis]] + inputs.zero for row in range(rows)]
+                origins = [levels.pointer[line] + inputs.zero for line in across(levels)]
                 sums = [total.to(I32) * origin for origin in origins for total in totals]
             else:
                 sums = [v.constant(0, F32, v.lanes)] * len(run.values)
@@ -70,14 +74,11 @@ class ScaledContraction(Contraction):
                 zeros = [self.zero for _ in vectors]
             here = [operand.at([*[0] * (channel + 1), run.index]) for operand in (inputs, weights)]
             fetch = ahead and self.fetch(v, weights, channel, ahead, [run.index])
-            sums = self.along_run(v, here[0], here[1], axis, channel, sums, zeros, fetch)
+            sums = self.along_run(v, here[0], here[1], across(inputs), channel, sums, zeros, fetch)
             factors = [scale.to(F32) for scale in of_run(scales)] * rows
             if self.blockwise:
-                first, step = (
-                    others[-1].at([*[0] * (channel + 1), run.index]).pointer,
-                    others[-1].strides[axis],
-                )
-                by_row = [first[row * step].splat(v.lanes) for row in range(rows)]
+                first = others[-1].at([*[0] * (channel + 1), run.index]).pointer
+                by_row = [first[line].splat(v.lanes) for line in across(others[-1])]
                 sums = [part.to(F32) * by_row[place // len(vectors)] for place, part in enumerate(sums)]
             run.values = [
                 v.multiply_add(part.to(F32), factor, total)

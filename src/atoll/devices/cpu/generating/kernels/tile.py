@@ -13,6 +13,7 @@ import numpy as np
 from atoll.devices.cpu.generating.kernels.fetching import Fetch, Pass
 from atoll.devices.cpu.generating.kernels.heights import Rows, best_rows, registers_for
 from atoll.devices.cpu.generating.kernels.patch import Patch, VectorSite, cover
+from atoll.devices.cpu.generating.kernels.wrapping import Places, row_offsets
 from atoll.devices.cpu.generating.targets import Multiplier, Vectors
 from atoll.devices.fusion.kernel import Operand, ceiling
 from atoll.devices.fusion.language import F32, I16, I32, I64, U8, Index, Pointer, Value
@@ -100,14 +101,17 @@ class Contraction:
         channel: int,
         rows: int,
         ahead: Pass | None = None,
+        places: Places = (),
     ) -> tuple[Patch, list[Value]]:
-        """Rows lie along `axis` and channels along `channel`, which is the last of the leading axes."""
+        """Rows lie along `axis` or at `places`. Channels lie along `channel`, the last leading axis."""
         inputs, weights, initial = operands[:3]
+        across = functools.partial(row_offsets, axis=axis, rows=rows, places=places)
+        lines = across(inputs)
         patch, vectors = self.patch(v, axis, channel, rows), self.vectors(v.lanes)
         needed = registers_for(self.product, rows, vectors, self.nibbles)
         if not self.careful and needed + _SPARE > v.registers:
             v.vacate()
-        folds, (starts, stops) = self.product.fold > 1, self._taps(operands[self.operands - 1], axis, rows)
+        folds, (starts, stops) = self.product.fold > 1, self._taps(v, operands[self.operands - 1], across)
 
         def firsts() -> list[Value]:
             if not self.corrected:
@@ -125,43 +129,48 @@ class Contraction:
             with v.loops(stops, sums, starts=starts) as tap:
                 x, w = (each.at([*[0] * (channel + 1), *tap.index]) for each in (inputs, weights))
                 fetch = ahead and self.fetch(v, weights, channel, ahead, tap.index)
-                sums = tap.values = self.along_run(v, x, w, axis, channel, tap.values, zeros, fetch, end)
+                sums = tap.values = self.along_run(v, x, w, lines, channel, tap.values, zeros, fetch, end)
         if folds:
-            lines = (sums[start : start + vectors] for start in range(0, len(sums), vectors))
-            totals = [total for line in lines for total in _unfolded(line, self.product.fold)]
+            by_row = (sums[start : start + vectors] for start in range(0, len(sums), vectors))
+            totals = [total for line in by_row for total in _unfolded(line, self.product.fold)]
             sums = [total + first for total, first in zip(totals, firsts(), strict=True)]
         if self.extras:
             more, offsets = operands[3], operands[4].pointer
             with v.loop(offsets[0].to(I64), sums) as loop:
                 weight = self._reader(v, more.pointer.at([loop.index], more.strides[channel + 1 :]), 0, ())
                 first_row = inputs.pointer + offsets[loop.index + 1]
-                sums = loop.values = self._advance(v, first_row, inputs.strides[axis], weight, loop.values, 1)
+                sums = loop.values = self._advance(v, first_row, lines, weight, loop.values, 1)
         if self.probes:
 
             def completed() -> list[Value]:
                 zeros, listed = v.constant(0, F32), offsets[0].to(I64)
                 with v.loop(math.prod(self.taps) * self.steps + 1, [zeros] * rows, listed) as loop:
                     x, skipped = inputs.pointer + offsets[loop.index], loop.index > listed
-                    values = [v.where(skipped, x[row * inputs.strides[axis]], 0) for row in range(rows)]
+                    values = [v.where(skipped, x[line], 0) for line in lines]
                     loop.values = [v.multiply_add(a, 0, b) for a, b in zip(values, loop.values, strict=True)]
                 return [total + loop.values[place // vectors] for place, total in enumerate(sums)]
 
-            first, *others = (operands[5].pointer[row * operands[5].strides[axis]] for row in range(rows))
+            first, *others = (operands[5].pointer[line] for line in across(operands[5]))
             sums = v.amended(~(v.abs(sum(others, first)) < math.inf), sums, completed)
         if self.holes and not self.careful:
             again = functools.partial(
-                replace(self, careful=True).accumulate, v, operands, axis, channel, rows
+                replace(self, careful=True).accumulate, v, operands, axis, channel, rows, None, places
             )
             sums = v.amended(_any_nan(v, sums), sums, lambda: again()[1])
         return patch, sums
 
-    def _taps(self, bounds: Operand, axis: int, rows: int) -> tuple[list[Index], list[Index]]:
-        """Where each loop over the taps starts and stops. Later rows need earlier taps."""
+    def _taps(
+        self, v: Vectors, bounds: Operand, across: Callable[[Operand], list[Index]]
+    ) -> tuple[list[Index], list[Index]]:
+        """Where each loop over the taps starts and stops. Along one axis, later rows need earlier taps."""
         starts: list[Index] = []
         stops: list[Index] = list(self.taps)
+        lines = across(bounds) if self.bounds.axes else []
         for place in range(self.bounds.axes):
-            starts.append(bounds.pointer[(rows - 1) * bounds.strides[axis] + 2 * place].to(I64))
-            stops[place] = bounds.pointer[2 * place + 1].to(I64)
+            rows = [bounds.pointer + line + 2 * place for line in lines]
+            early, late = (rows[-1:], rows[:1]) if isinstance(lines[-1], int) else (rows, rows)
+            starts.append(functools.reduce(v.minimum, (row[0].to(I64) for row in early)))
+            stops[place] = functools.reduce(v.maximum, (row[1].to(I64) for row in late))
         return starts, stops
 
     def patch(self, v: Vectors, axis: int, channel: int, rows: int) -> Patch:
@@ -182,7 +191,7 @@ class Contraction:
         v: Vectors,
         inputs: Operand,
         weights: Operand,
-        axis: int,
+        lines: Sequence[Index],
         channel: int,
         sums: list[Value],
         zeros: Sequence[Value | int],
@@ -198,7 +207,7 @@ class Contraction:
         def advance(sums: list[Value], first: Index, count: int, missing: int = 0) -> list[Value]:
             x, w = inputs.pointer + first * self.product.group, weights.pointer + first * stride
             reader = self._reader(v, w, stride, zeros)
-            return self._advance(v, x, inputs.strides[axis], reader, sums, count, missing)
+            return self._advance(v, x, lines, reader, sums, count, missing)
 
         with v.loop(stop, sums, step=turn, may_skip=True) as loop:
             if fetch:
@@ -239,7 +248,7 @@ class Contraction:
         self,
         v: Vectors,
         x: Pointer,
-        row_stride: int,
+        lines: Sequence[Index],
         weight: Reader,
         sums: list[Value],
         count: int,
@@ -261,7 +270,7 @@ class Contraction:
                 )
             return v.broadcasts(start, self.product, count)
 
-        repeated = [functools.cache(inputs(x + row * row_stride)) for row in range(rows)]
+        repeated = [functools.cache(inputs(x + line)) for line in lines]
 
         def factor(row: int, vector: int, step: int) -> tuple[Value, Value]:
             x, w = repeated[row](step), weight(vector, step)
@@ -269,10 +278,10 @@ class Contraction:
 
         # The shorter side of the tile stays in registers while the other passes by, a line at a time.
         places = np.arange(len(sums)).reshape(rows, -1)
-        lines = places if rows >= vectors and not self.product.by_lane else places.T
+        order = places if rows >= vectors and not self.product.by_lane else places.T
         for first in range(0, count, chain):
             steps = range(first, min(first + chain, count))
-            for line in lines.tolist():
+            for line in order.tolist():
                 cells = [divmod(place, vectors) for place in line]
                 factors = [[factor(row, vector, step) for step in steps] for row, vector in cells]
                 for place, total in zip(line, v.dots([sums[place] for place in line], factors), strict=True):

@@ -217,14 +217,26 @@ class Winograd(Producer):
             kernel = Mending(*leaving, recovery, tiles.shape[-1], tiles.strides[free:], tuple(tables))
 
         def write(out: View) -> None:
-            for stretches in itertools.product(*map(_stretches, self.axes, self.sides)):
+            launches, image = low.shared.launches, (2,) if verdicts else ()  # The first transform read that.
+            for place, stretches in enumerate(itertools.product(*map(_stretches, self.axes, self.sides))):
                 chosen = [self._chosen(view, stretches) for view in sources]
                 low.launch(kernel, [*chosen, *(self._tiled(view, stretches) for view in (*views, out))])
+                wholes = tuple(sources) if self._edges_follow else ()
+                rereads = tuple(range(len(wholes))) if place and wholes else image
+                launches[-1] = launches[-1]._replace(wholes=wholes, rereads=rereads)
             if self.rest:
                 edge = substituted(fitted, lambda leaf: self._last(leaf) if isinstance(leaf, View) else leaf)
                 self._direct().emit(edge, self._last(out))
 
         low.writable(out, self.shape, write)
+
+    @property
+    def _edges_follow(self) -> bool:
+        """Whether the whole tiles' stops, which count on past the last of them, allow for the edges too."""
+        return all(
+            axis.dilation == 1 and (size == 1 or axis.outputs >= 2 * side.outputs)
+            for axis, side, size in zip(self.axes, self.sides, self.shape[1:], strict=False)
+        )
 
     def _evaluated(self) -> tuple[View, View | None]:
         """The first transform's results, and for floats its verdicts."""
