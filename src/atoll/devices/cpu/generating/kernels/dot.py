@@ -23,7 +23,7 @@ _LONG = 20_000  # Multiply-adds.
 _MOST_PASSES = 40  # With more tiles than this to a block of weights, waiting for it once does not matter.
 _WAY, _CROWDING = 1024, 0.1  # Floats, and the time that is lost.
 _SURE_PASSES = 2
-_WIDE, _DEEP = 256, 16  # A longer row loses too little at its end, and a shallower tile has no time to wrap.
+_WIDE, _DEEP = 256, 32  # A longer row loses too little at its end, and a shallower tile has no time to wrap.
 _BUSY_SUMS = 8  # A tile with fewer waits for its own sums, and so is no quicker.
 
 
