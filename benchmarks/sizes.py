@@ -1,4 +1,4 @@
-"""Lengths that vary: how often atoll compiles, what a new length costs, and how one program compares.
+"""Sizes that vary: how often atoll compiles, what a new length costs, and how one program compares.
 
 python -m benchmarks.sizes
 """
@@ -17,6 +17,7 @@ import numpy as np
 import atoll
 from atoll.compiler import steps
 from atoll.system import processor
+from benchmarks.networks import Layers
 from benchmarks.timing import alternate, seconds
 
 MOST_COMPILES, MOST_EXTRA_SECONDS = 3, 0.2e-3
@@ -66,6 +67,18 @@ def vocoder(channels: int = 256) -> atoll.Graph:
     return b.build(b.tanh(b.conv2d(leaky(x), weights(1, 1, 7, channels))))
 
 
+def images(separable: bool) -> atoll.Graph:
+    """Five strides, with blocks as in MobileNet or in ResNet."""
+    n = Layers("float32")
+    x = n.conv(n.b.input("image", (1, None, None, 3)), 32, 3, stride=2)
+    for channels in (64, 128, 256, 512):
+        for stride in (2, 1, 1):
+            y = n.depthwise(x, stride=stride) if separable else n.conv(x, channels, 3, stride=stride)
+            y = n.conv(y, channels, 1 if separable else 3)
+            x = y if stride > 1 else n.node("ADD", x, y)
+    return n.b.build(n.b.mean(x, (1, 2)))
+
+
 def size_of(folder: str) -> int:
     return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
 
@@ -93,10 +106,22 @@ def measure(build: Callable[[], atoll.Graph], threads: int) -> None:
     print(f"  the cache is {steps_up} times the weights, of which 1 is its copy of the model")
     print(f"  a new length costs {np.median(extras) * 1e3:+.3f} ms (target {MOST_EXTRA_SECONDS * 1e3})")
     for length in (4, 9, 16, 27, 40, 64):
-        x = inputs[length]
-        exact = atoll.compile(graph, threads=threads, input_shapes=[x.shape])
-        ours, own = np.median(alternate([partial(net.run, x), partial(exact.run, x)]), axis=0)
-        print(f"  length {length:2}: {ours * 1e3:7.3f} ms, {ours / own:.2f} times its own code (target 1.1)")
+        compare(f"length {length:2}", graph, net, inputs[length], threads)
+
+
+def measure_images(separable: bool, threads: int) -> None:
+    print("separable images:" if separable else "dense images:")
+    net = atoll.compile(graph := images(separable), threads=threads)
+    for size in ((256, 256), (320, 352)):
+        net.run(weights(1, *size, 3))
+    for height, width in ((96, 128), (224, 224), (300, 340)):
+        compare(f"{height:3} by {width}", graph, net, weights(1, height, width, 3), threads)
+
+
+def compare(label: str, graph: atoll.Graph, net: atoll.Net, x: np.ndarray, threads: int) -> None:
+    exact = atoll.compile(graph, threads=threads, input_shapes=[x.shape])
+    ours, own = np.median(alternate([partial(net.run, x), partial(exact.run, x)]), axis=0)
+    print(f"  {label}: {ours * 1e3:7.3f} ms, {ours / own:.2f} times its own code (target 1.1)")
 
 
 def main() -> None:
@@ -106,6 +131,8 @@ def main() -> None:
     print(processor.processor_name())
     for build in (encoder, vocoder):
         measure(build, threads)
+    for separable in (True, False):
+        measure_images(separable, threads)
 
 
 if __name__ == "__main__":

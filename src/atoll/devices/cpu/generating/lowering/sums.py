@@ -30,6 +30,8 @@ from atoll.system.once import once
 _UNPACKED_ROWS = 32  # Up to here run-time weights are not worth copying into better order.
 _COMPACT_STRIDE = 32  # Nor are they if their steps lie so close that they share the cache evenly.
 _SHALLOW = 48
+# In an image of any width each row of a tile has its own address, and more of a tall one is left empty.
+_TALL, _WRAPPED_TALL = 8, 1.05
 _FEW_ROWS = 256  # Up to here reading the weights takes longer than widening them, so they are kept narrow.
 _MANY_WEIGHTS = 1 << 19  # From here on, four-bit weights stay so however many rows there are, to save memory.
 
@@ -117,10 +119,13 @@ class Sums(Producer):
         counts = {1 if shared and stride else size for size, stride in axes}
         if self.low.any_shape and not shared:
             counts = {USUAL_ROWS}
+        open_image = self.low.any_shape and self.rank > 2 and min(self.shape[1:3]) > 1
 
         def cycles(blocks: Blocks) -> float:
             contraction = self.contraction(blocks.width)
             each = min(contraction.rows(self.low.target, count).cycles / count for count in counts)
+            if open_image and contraction.rows(self.low.target, USUAL_ROWS).size > _TALL:
+                each *= _WRAPPED_TALL
             return each * self.pixels * self.shape[-2] * blocks.number
 
         return best_blocks(self.channels, self.low.target.lanes, cycles)
