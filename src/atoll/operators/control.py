@@ -74,7 +74,8 @@ class If(_Flow):
     name = "IF"
     then_subgraph: Graph | None = None
     else_subgraph: Graph | None = None
-    hints = ("lenient",)  # A branch need not fit the shapes unless it is taken.
+    # That a branch need not fit the shapes unless it is taken, and which results are lists of rows.
+    hints = ("lenient", "lists")
 
     def result_types(self, node: Node) -> Sequence[ResultType]:
         return _outputs_of(node, "then")

@@ -40,6 +40,21 @@ OF_ROWS = {
             d = Identity(c)  j = Unsqueeze(i, first)  m = Mod(j, two)  n = Add(m, one)
             p = Slice(x, first, n, one)  o = SequenceInsert(a, p) }> (k, yes, e)
         y = ConcatFromSequence <axis = -1> (s)""",
+    **{
+        f"rows that a branch keeps, {way}": """k = Shape <end = 1> (x)  e = SequenceEmpty()
+        s = Loop <body = b (int64 i, bool c, seq(float[]) a) => (bool d, seq(float[]) o) {
+            d = Identity(c)  r = Gather(x, i)  v = Gather(r, zero)  p = Less(v, level)  q = Greater(i, zero)
+            w = And(p, q)  m = Unsqueeze(r, first)
+            o = If(w) <then_branch = t () => (seq(float[]) u) { u = SequenceInsert(a, m) },
+                else_branch = f () => (seq(float[]) z) { z = Identity(a) }> }> (k, yes, e)"""
+        f" y = ConcatFromSequence <axis = 0, new_axis = {new}> (s)"
+        for new, way in enumerate(["joined", "stacked"])
+    },
+    "suppression in a loop": """g = Gather <axis = 1> (x, zero)
+        rest, y = Loop <body = b (int64 i, bool c, float[] a, float[] k) => (bool d, float[] o, float[] l) {
+            h = Slice(a, first, one)  l = Concat <axis = 0> (k, h)  t = Slice(a, one, all)  s = Sub(t, h)
+            m = Abs(s)  p = Greater(m, level)  o = Compress(t, p)  n = Size(o)  d = Greater(n, zero)
+        }> ("", yes, g, row)""",
     "repeat_interleave": """k = Shape <end = 1> (x)  g = Gather <axis = 1> (x, zero)  h = Abs(g)
         v = Div(h, level)  counts = Cast <to = 7> (v)  ones = ConstantOfShape <value = int64[1] {1}> (k)
         each = SplitToSequence(counts, ones)  rows = SplitToSequence(x, ones)  e = SequenceEmpty()

@@ -28,7 +28,12 @@ def branch(
         f"{role}_subgraph": _graph(role, inner, [*map(inner.capture, outer)], results[role])
         for role, inner in scopes.items()
     }
-    return _add(scope, "IF", [condition, *outer], results["then"], graphs | {"lenient": True})
+    ports = enumerate(attributes["then_branch"].g.output)
+    graphs |= {
+        "lenient": True,
+        "lists": tuple(at for at, port in ports if port.type.HasField("sequence_type")),
+    }
+    return _add(scope, "IF", [condition, *outer], results["then"], graphs)
 
 
 def loop(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -64,14 +65,17 @@ def branch(scope: Scope, node: Node, condition: Padded, *given: Padded) -> list[
     if _guards_a_squeeze(scope, node, condition.tensor):
         return call(scope, subgraph(node, "else"), given)
     inputs = [condition.tensor, *(x.tensor for x in given), *scope.values.values()]
-    inners = {
-        role: _Inner(scope, given, scope.values, len(scope.shared.capacities)) for role in ("then", "else")
-    }
+    first, lists = len(scope.shared.capacities), cast(Sequence[int], node.attributes.get("lists", ()))
+    inners = {role: _Inner(scope, given, scope.values, first) for role in ("then", "else")}
     results = [inner.call(node, role) for role, inner in inners.items()]
     symbols: dict[tuple[Size, ...], Size] = {}
     for position, pair in enumerate(zip(*results, strict=True)):
         if pair[0].rank != pair[1].rank:
-            raise Untaught
+            if position not in lists:
+                raise Untaught
+            empty = int(pair[1].rank < pair[0].rank)  # The other has put a first row in it.
+            results[empty][position] = _no_rows(scope, pair[empty], pair[1 - empty], first)
+            pair = tuple(side[position] for side in results)
         axes = list(pair[0].axes)
         for axis in (axis for axis in range(len(axes)) if axes[axis] != pair[1].axes[axis]):
             if (sizes := tuple(x.shape[axis] for x in pair)) not in symbols:

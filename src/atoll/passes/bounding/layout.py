@@ -223,6 +223,11 @@ def broadcast(scope: Scope, values: Sequence[Padded], skip: int = 0) -> tuple[li
     values, axes = list(values), []
     for axis in range(-max(x.rank for x in values), -skip):
         having = [at for at, x in enumerate(values) if x.rank >= -axis and x.axes[axis] != (Size(1),)]
+        if any(values[at].shape[axis].bounds[1] > 1 for at in having):
+            # A first element, such as `x[:1]`, is missing only if there are none.
+            for at in [at for at in having if values[at].shape[axis].bounds == (0, 1)]:
+                values[at] = pinned(scope, values[at], values[at].rank + axis, Size(1))
+                having.remove(at)
         for at, x in zip(
             having, alike(scope, [(values[at], values[at].rank + axis) for at in having]), strict=True
         ):
