@@ -1,6 +1,7 @@
 """Kernels stop at the live size, and what they skip never shows."""
 
 import os
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,18 @@ from tests.cpu.harness import RUNNABLE, Trial, assert_identical
 from tests.passes.test_bounding import FIRST_SEED, decoder
 from tests.passes.varying import MODELS, MOST, SIZES, compare, open_instances, run_unkindly, weights
 from tests.running import on_defaults, on_reference
+
+
+@contextmanager
+def last_launches():
+    found = []
+
+    def spy(launches, real=generator.with_stops):
+        found[:] = real(launches)
+        return found
+
+    with mock.patch.object(generator, "with_stops", spy):
+        yield found
 
 
 @pytest.mark.slow
@@ -30,13 +43,7 @@ def test_every_target_gives_the_same_bits_at_every_size(name, target):
 @pytest.mark.parametrize("name", ["encoder", "vocoder"])
 def test_every_product_stops_early(name):
     build, shapes, _ = MODELS[name]
-    found = []
-
-    def spy(launches, real=generator.with_stops):
-        found[:] = real(launches)
-        return found
-
-    with mock.patch.object(generator, "with_stops", spy):
+    with last_launches() as found:
         compare(build(), shapes, [MOST, 9], threads=2)
     products = [launch for launch in found if isinstance(launch.kernel, Dot)]
     assert len(products) >= 4
@@ -84,13 +91,7 @@ def test_a_tile_runs_on_into_the_next_row(dtype, target):
 @pytest.mark.slow
 @pytest.mark.parametrize("taps", [(3, 3), (1, 7), (7, 1)])
 def test_short_tiles_at_the_edge_of_the_room_leave_the_stops_of_the_others(taps):
-    found = []
-
-    def spy(launches, real=generator.with_stops):
-        found[:] = real(launches)
-        return found
-
-    with mock.patch.object(generator, "with_stops", spy):
+    with last_launches() as found:
         graph = convolutions((1, 45, 45, 64), [(64, (1, 1), 1, "VALID"), (96, taps, 1, "SAME")])
         check_images(
             graph, [(1, *size, 64) for size in [(44, 43), (45, 45), (45, 9), (9, 45), (44, 44), (1, 1)]]

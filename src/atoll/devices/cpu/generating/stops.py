@@ -106,7 +106,7 @@ def _gated(launch: Launch, needs: Sequence[Need]) -> Launch:
     out, stops = launch.views[-1], {stop.axis: stop for stop in launch.stops}
     spare = [axis for axis in range(launch.kernel.free) if out.shape[axis] == 1 and axis not in stops]
     for need in needs:
-        start, _ = _in_period(out, need.period) or (0, {})
+        start, _ = _in_period(out, need.period)
         if (least := _reaching(need, start)) > 1 and spare:
             axis = spare.pop()
             stops[axis] = Stop(axis, need.size, Fraction(1), Fraction(1 - least))
@@ -118,14 +118,14 @@ def _reaching(need: Need, byte: int) -> int:
     return math.floor((byte - need.base) / need.slope) + 1 if need.slope else 0
 
 
-def _in_period(view: View, period: int) -> tuple[int, dict[int, int]] | None:
-    """The byte of a period at which a view starts, and its steps within one, if it keeps to that one."""
+def _in_period(view: View, period: int) -> tuple[int, dict[int, int]]:
+    """The byte of a period at which a view starts, and its steps within one. One that crosses has none."""
     itemsize = view.dtype.itemsize
     steps = {axis: stride * itemsize for axis, (size, stride) in enumerate(view.axes) if size > 1 and stride}
     within = {axis: step for axis, step in steps.items() if not period or step % period}
     start = view.offset * itemsize % period if period else view.offset * itemsize
     end = start + sum((view.shape[axis] - 1) * step for axis, step in within.items()) + itemsize
-    return None if min(steps.values(), default=0) < 0 or 0 < period < end else (start, within)
+    return (0, {}) if min(steps.values(), default=0) < 0 or 0 < period < end else (start, within)
 
 
 def _stopped(launch: Launch, needs: Sequence[Need]) -> Launch:
@@ -157,7 +157,7 @@ def _divided(launch: Launch, period: int) -> Launch:
 
 def _stop(out: View, axes: int, need: Need) -> Stop | None:
     """The axis along which a view leaves what is needed, and how many of its indices come before."""
-    start, within = _in_period(out, need.period) or (0, {})
+    start, within = _in_period(out, need.period)
     if (axis := max((axis for axis in within if axis < axes), key=within.__getitem__, default=None)) is None:
         return None
     slope, base = need.slope / within[axis], (need.base - start) / within[axis]

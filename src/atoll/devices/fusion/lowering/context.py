@@ -66,12 +66,14 @@ class Lowering:
         jumps_to: object = None,
         lands: object = None,
         stops: Sequence[Stop] = (),
+        wholes: tuple[View, ...] = (),
+        rereads: tuple[int, ...] = (),
     ) -> None:
         nodes = sorted(self._current, key=lambda node: node.origins)
         label = " + ".join(dict.fromkeys(node.operator for node in nodes)) or "copy"
         origins = tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
         launch = Launch(kernel, views, label, origins, jumps_to, lands, turns, stops=tuple(stops))
-        self.shared.launches.append(launch)
+        self.shared.launches.append(launch._replace(wholes=wholes, rereads=rereads))
 
     def compute(self, recipe: Recipe, views: list[View]) -> None:
         """Launch the device's kernel for one expression of each element. The last view is the output."""

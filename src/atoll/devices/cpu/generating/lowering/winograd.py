@@ -217,13 +217,13 @@ class Winograd(Producer):
             kernel = Mending(*leaving, recovery, tiles.shape[-1], tiles.strides[free:], tuple(tables))
 
         def write(out: View) -> None:
-            launches, image = low.shared.launches, (2,) if verdicts else ()  # The first transform read that.
+            wholes = tuple(sources) if self._edges_follow else ()
+            image = (2,) if verdicts else ()  # The first transform has read it.
             for place, stretches in enumerate(itertools.product(*map(_stretches, self.axes, self.sides))):
-                chosen = [self._chosen(view, stretches) for view in sources]
-                low.launch(kernel, [*chosen, *(self._tiled(view, stretches) for view in (*views, out))])
-                wholes = tuple(sources) if self._edges_follow else ()
+                operands = [self._chosen(view, stretches) for view in sources]
+                operands += [self._tiled(view, stretches) for view in (*views, out)]
                 rereads = tuple(range(len(wholes))) if place and wholes else image
-                launches[-1] = launches[-1]._replace(wholes=wholes, rereads=rereads)
+                low.launch(kernel, operands, wholes=wholes, rereads=rereads)
             if self.rest:
                 edge = substituted(fitted, lambda leaf: self._last(leaf) if isinstance(leaf, View) else leaf)
                 self._direct().emit(edge, self._last(out))
